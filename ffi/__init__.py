@@ -1,0 +1,35 @@
+"""CUDA kernels, compiled by NVRTC for the shape and GPU at hand and launched through `jax.ffi`.
+
+The private modules are the machinery. Each public one plans the tiles of a family of kernels in kernels/.
+"""
+
+from . import _launch, _nvrtc
+from ._errors import Unavailable, Unsupported
+from ._gpu import Gpu, compile_for, current_gpu
+from ._kernel import Kernel, TensorMap
+from ._launch import launch, may_be_partitioned
+
+__all__ = [
+    "Gpu",
+    "Kernel",
+    "TensorMap",
+    "Unavailable",
+    "Unsupported",
+    "ceil_div",
+    "compile_for",
+    "launch",
+    "may_be_partitioned",
+    "usable_gpu",
+]
+
+
+def usable_gpu() -> Gpu:
+    """The GPU to compile for. Raises `Unavailable` if it, NVRTC or the launcher is missing."""
+    gpu = current_gpu()
+    _nvrtc.library()
+    _launch.register()
+    return gpu
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,54 @@
+"""Batch axes: how operands' leading axes broadcast and are sharded, and how a function of one item maps over them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def batch_shape(operands: Sequence[Any], rank: int) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(operand.shape[:rank] for operand in operands))
+
+
+def batch_spec(avals: Sequence[Any], rank: int) -> tuple:
+    """The explicit mesh axes of each batch axis, from the first operand that is sharded along it."""
+    columns = zip(*((*aval.sharding.spec, *[None] * rank)[:rank] for aval in avals), strict=True)
+    return tuple(next((axes for axes in column if axes), None) for column in columns)
+
+
+def mesh_of(avals: Sequence[Any]) -> Any:
+    return next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), avals[0].sharding.mesh)
+
+
+def align(operands: Sequence[jax.Array], rank: int) -> list[jax.Array]:
+    """Shards all operands alike along their batch axes and not at all within an item; in `shard_map`, all vary alike."""
+    avals = [jax.typeof(operand) for operand in operands]
+    mesh, spec = mesh_of(avals), batch_spec(avals, rank)
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+    aligned = []
+    for operand, aval in zip(operands, avals, strict=True):
+        wanted = [None if axis >= rank or size == 1 else spec[axis] for axis, size in enumerate(aval.shape)]
+        if any(wanted) or any(aval.sharding.spec):
+            operand = jax.reshard(operand, NamedSharding(mesh, PartitionSpec(*wanted)))
+        aligned.append(jax.lax.pcast(operand, tuple(sorted(varying - aval.manual_axis_type.varying)), to="varying"))
+    return aligned
+
+
+def map_items(function: Callable[..., Any], operands: Sequence[jax.Array], rank: int) -> Any:
+    """Applies `function` to each item. An operand is shared, not copied, along a batch axis of size 1."""
+    if rank == 0:
+        return function(*operands)
+    axes = [None if operand.shape[0] == 1 else 0 for operand in operands]
+    inner = [operand[0] if axis is None else operand for operand, axis in zip(operands, axes, strict=True)]
+    if 0 not in axes:
+        return jax.tree.map(lambda result: result[None], map_items(function, inner, rank - 1))
+    return jax.vmap(lambda *items: map_items(function, items, rank - 1), axes)(*inner)
+
+
+def sum_to(cotangent: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Undoes broadcasting, for the cotangent of an operand of this shape."""
+    shared = [axis for axis, size in enumerate(shape) if size != cotangent.shape[axis]]
+    return jnp.sum(cotangent, shared, keepdims=True) if shared else cotangent

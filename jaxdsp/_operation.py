@@ -1,0 +1,263 @@
+"""`Operation`: a JAX primitive with several implementations, each written for one item of a batch."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from . import ffi
+from ._batch import align, batch_shape, batch_spec, map_items, mesh_of, sum_to
+
+Implementation = Literal["reference", "cuda", "cuda_simt", "pallas"]
+FASTEST_FIRST = ("cuda", "cuda_simt", "reference")
+HAS_TRITON = jax.__version_info__ < (0, 12, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where an implementation is being lowered.
+
+    Attributes:
+        items: How many items the batch has, over all devices. Use it to size tiles and chunks, and for nothing else.
+        platform: "cuda", "cpu" or "other".
+    """
+
+    items: int
+    platform: str
+
+    @property
+    def gpu(self) -> ffi.Gpu:
+        if self.platform != "cuda":
+            raise ffi.Unsupported("it needs an NVIDIA GPU, and the operands are not on one")
+        return ffi.usable_gpu()
+
+    @property
+    def interpret(self) -> bool:
+        """Whether Pallas has to interpret its kernels."""
+        return self.platform != "cuda"
+
+
+type ItemFunction = Callable[..., Any]  # (site, *operands, **params) -> an array or a tuple of arrays
+
+OPERATIONS: dict[str, "Operation"] = {}
+
+
+class Operation:
+    """A primitive that broadcasts its operands' batch axes, and picks an implementation when it is lowered.
+
+    Args:
+        implementations: Functions `(site, *operands, **params)` of one item. "reference" defines the results and the
+            derivatives. The others raise `ffi.Unsupported` for a call that they do not serve.
+        prefer: `(site, *operands, **params)` to the names that the default tries in turn on a GPU.
+        merge_rows: The first axes of the first operand and of the results are rows that do not affect each other, so a
+            batch that shares the other operands can run as one tall item.
+        pullback: Implementations of the reverse derivative that beat the reference's. Each is a function
+            `(site, *operands, *cotangents, wrt, **params)` that returns the cotangents of the operands numbered `wrt`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        implementations: Mapping[str, ItemFunction],
+        *,
+        prefer: Callable[..., Sequence[str]] = lambda *args, **params: FASTEST_FIRST,
+        merge_rows: bool = False,
+        pullback: Mapping[str, ItemFunction] | None = None,
+    ) -> None:
+        self.name, self.implementations, self.prefer, self.merge_rows = name, implementations, prefer, merge_rows
+        self._fast_pullbacks = pullback or {}
+        self.primitive = primitive = Primitive(name)
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
+        for platform in ("cpu", "cuda"):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
+        OPERATIONS[name] = self
+
+    def __call__(self, *operands: jax.Array, ranks: Sequence[int], implementation: str | None, **params: Any) -> Any:
+        """Applies the operation. The last `ranks[i]` axes of operand `i` are one item, and `params` are hashable."""
+        if implementation is not None and implementation not in self.implementations:
+            names = ", ".join(map(repr, self.implementations))
+            raise ValueError(f"implementation is {implementation!r}, but {self.name} needs None or one of {names}")
+        rank = max(operand.ndim - own for operand, own in zip(operands, ranks, strict=True))
+        padded = [jax.lax.expand_dims(x, range(rank + own - x.ndim)) for x, own in zip(operands, ranks, strict=True)]
+        results = self._bind(padded, rank=rank, implementation=implementation, params=tuple(sorted(params.items())))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def choose(self, site: Site, items: Sequence[Any], params: Mapping[str, Any]) -> tuple[str, list[str]]:
+        """The default implementation for items of these shapes and dtypes, and why each better one was passed over."""
+        if site.platform != "cuda":
+            return "reference", ["the operands are not on an NVIDIA GPU"]
+        reasons = []
+        try:
+            for name in self.prefer(site, *items, **params):
+                if name == "reference":
+                    break
+                if name in self.implementations:
+                    try:
+                        jax.eval_shape(self._item_function(name, site, params), *items)
+                        return name, reasons
+                    except ffi.Unsupported as refusal:
+                        reasons.append(f"not {name}: {refusal}")
+        except ffi.Unavailable as error:
+            _warn_once(f"jaxdsp runs its slow reference code on the GPU, because {error}.")
+            reasons.append(str(error))
+        return "reference", reasons
+
+    def _item_function(self, name: str, site: Site, params: Any) -> Callable[..., list[jax.Array]]:
+        return lambda *items: jax.tree.leaves(self.implementations[name](site, *items, **dict(params)))
+
+    def _bind(self, operands: Sequence[jax.Array], *, rank: int, **static: Any) -> list[jax.Array]:
+        return self.primitive.bind(*align(operands, rank), rank=rank, **static)
+
+    @functools.cached_property
+    def _jitted(self) -> Callable[..., Any]:
+        return jax.jit(self.primitive.bind, static_argnames=("rank", "implementation", "params"))
+
+    def _run(self, *operands: jax.Array, **static: Any) -> Any:
+        with jax.disable_jit(False):
+            return self._jitted(*operands, **static)
+
+    def _abstract_eval(self, *avals: Any, rank: int, params: tuple, **_: Any) -> list[ShapedArray]:
+        with _without_mesh():
+            results = jax.eval_shape(self._item_function("reference", Site(1, "cpu"), params), *_items(avals, rank))
+        batch, sharding = (
+            batch_shape(avals, rank),
+            NamedSharding(mesh_of(avals), PartitionSpec(*batch_spec(avals, rank))),
+        )
+        varying = avals[0].manual_axis_type
+        return [ShapedArray(batch + r.shape, r.dtype, sharding=sharding, manual_axis_type=varying) for r in results]
+
+    def _batch(self, operands: Sequence[jax.Array], axes: Sequence[int | None], *, rank: int, **static: Any) -> tuple:
+        leading = [
+            x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)
+        ]
+        results = self._bind(leading, rank=rank + 1, **static)
+        return results, [0] * len(results)
+
+    def _lower(
+        self, platform: str, ctx: Any, *values: Any, rank: int, implementation: str | None, params: tuple
+    ) -> Any:
+        partitioned = ffi.may_be_partitioned(ctx)
+        if implementation == "pallas":
+            self._check_pallas(platform, partitioned)
+
+        def apply(operands: Sequence[jax.Array], rank: int) -> list[jax.Array]:
+            site, name = Site(math.prod(batch_shape(operands, rank)), platform), implementation
+            if any(operand.size == 0 for operand in operands) or all(aval.size == 0 for aval in ctx.avals_out):
+                site, name = Site(max(site.items, 1), platform), "reference"  # There is nothing to launch.
+            name = name or self.choose(site, _items(operands, rank), dict(params))[0]
+            try:
+                return map_items(self._item_function(name, site, params), operands, rank)
+            except ffi.Unsupported as refusal:
+                raise ValueError(f"implementation={name!r} cannot serve this call of {self.name}: {refusal}") from None
+
+        def batched(first: jax.Array, *others: jax.Array) -> list[jax.Array]:
+            if not self.merge_rows or partitioned or any(math.prod(other.shape[:rank]) != 1 for other in others):
+                return apply((first, *others), rank)
+            tall = first.reshape(math.prod(first.shape[: rank + 1]), *first.shape[rank + 1 :])
+            results = apply((tall, *(other.reshape(other.shape[rank:]) for other in others)), 0)
+            return [result.reshape(aval.shape) for result, aval in zip(results, ctx.avals_out, strict=True)]
+
+        # The abstract evaluation has settled the shardings, so implementations see plain arrays.
+        plain = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in])
+        with _without_mesh():
+            results = mlir.lower_fun(batched)(plain, *values)
+        ctx.set_tokens_out(plain.tokens_out)
+        return results
+
+    def _check_pallas(self, platform: str, partitioned: bool) -> None:
+        problem = f"implementation='pallas' cannot serve this call of {self.name}"
+        if not HAS_TRITON:
+            raise ValueError(f"{problem}: JAX {jax.__version__} has no Triton back end. Install the `pallas` extra")
+        if partitioned and platform == "cuda":
+            raise ValueError(f"{problem}: it runs on one device, or inside shard_map")
+
+    # The derivatives are operations too. So they batch and shard as this one does, keep only its operands for the
+    # backward pass, and have derivatives of their own.
+
+    def _jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, params: tuple, **static: Any) -> tuple:
+        results = self.primitive.bind(*primals, params=params, **static)
+        wrt = tuple(i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero)
+        pushed: list[jax.Array] = []
+        if any(map(_is_inexact, results)):
+            given = [*primals, *(tangents[i] for i in wrt)]
+            derivative = (("count", len(primals)), ("params", params), ("wrt", wrt))
+            pushed = list(self._pushforward._bind(given, params=derivative, **static))
+        return results, [pushed.pop(0) if _is_inexact(r) else ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]
+
+    def _of_some(self, site: Site, primals: Sequence[jax.Array], wrt: Sequence[int], params: tuple) -> Callable:
+        """The reference's floating-point results, as a function of the operands numbered `wrt`."""
+
+        def function(*some: jax.Array) -> list[jax.Array]:
+            operands = [some[wrt.index(i)] if i in wrt else primal for i, primal in enumerate(primals)]
+            return list(filter(_is_inexact, self._item_function("reference", site, params)(*operands)))
+
+        return function
+
+    @functools.cached_property
+    def _pushforward(self) -> "Operation":
+        def push(site: Site, *items: jax.Array, wrt: tuple[int, ...], count: int, params: tuple) -> Any:
+            return jax.jvp(
+                self._of_some(site, items[:count], wrt, params), tuple(items[i] for i in wrt), items[count:]
+            )[1]
+
+        def transpose(cotangents: Sequence[Any], *operands: Any, params: tuple, **static: Any) -> list[Any]:
+            count = dict(params)["count"]
+            given = [*operands[:count], *map(ad.instantiate_zeros, cotangents)]
+            pulled = zip(self._pullback._bind(given, params=params, **static), operands[count:], strict=True)
+            return [None] * count + [sum_to(c, x.aval.shape) if ad.is_undefined_primal(x) else None for c, x in pulled]
+
+        operation = _Derivative(f"{self.name}_jvp", {"reference": push})
+        ad.primitive_transposes[operation.primitive] = transpose
+        return operation
+
+    @functools.cached_property
+    def _pullback(self) -> "Operation":
+        def pull(site: Site, *items: jax.Array, wrt: tuple[int, ...], count: int, params: tuple) -> Any:
+            _, backward = jax.vjp(self._of_some(site, items[:count], wrt, params), *(items[i] for i in wrt))
+            return backward(list(items[count:]))
+
+        def adapt(fast: ItemFunction) -> ItemFunction:
+            return lambda site, *items, wrt, count, params: fast(site, *items, wrt=wrt, **dict(params))
+
+        fast = {name: adapt(function) for name, function in self._fast_pullbacks.items()}
+        return _Derivative(f"{self.name}_vjp", {"reference": pull, **fast})
+
+
+class _Derivative(Operation):
+    """Takes its parent's `implementation`. Only "reference" binds it: any other name leaves it the default."""
+
+    def _bind(self, operands: Sequence[jax.Array], *, rank: int, **static: Any) -> list[jax.Array]:
+        static["implementation"] = "reference" if static["implementation"] == "reference" else None
+        return super()._bind(operands, rank=rank, **static)
+
+
+def _items(operands: Sequence[Any], rank: int) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(operand.shape[rank:], operand.dtype) for operand in operands]
+
+
+def _is_inexact(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def _without_mesh() -> Any:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
