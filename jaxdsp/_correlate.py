@@ -1,0 +1,185 @@
+"""The correlator: visibilities from voltages."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from . import _checks, ffi
+from ._operation import Implementation, Operation, Site
+from ._wide import Wide
+from .ffi import correlate as kernels
+
+INT32_SAMPLES = 65_535  # A sample adds at most 2 * 128**2 to a visibility.
+_CHUNK_ELEMENTS = 2**22  # XLA may widen an int8 operand, so the reference takes this many values at a time.
+
+
+@functools.partial(jax.jit, static_argnames=("integrate", "average", "dtype", "implementation"))
+def correlate(
+    voltages: ArrayLike,
+    *,
+    integrate: int | None = None,
+    average: bool = False,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`V[p, i, q, j] = sum_t x[t, p, i] conj(x[t, q, j])`.
+
+    Sums of int8 voltages are exact, for every value and any length, and are then rounded once to `dtype`.
+
+    Args:
+        voltages: `(..., time, pol, antenna)` complex64, or int8 with a last axis of 2.
+        integrate: Samples in each window. It must divide the time axis. By default the whole axis is one sum.
+        average: Whether to divide each sum by its length.
+        dtype: complex64 by default, or complex128 for complex128 voltages. For int8 voltages, int32 gives the exact
+            sums of at most 65,535 samples, and int64 (with x64 on) those of any number.
+        implementation: One by name, or None for the fastest.
+
+    Returns:
+        `(..., pol, antenna, pol, antenna)`. With `integrate`, an axis of windows precedes these four. An integer
+        `dtype` adds a last axis of 2.
+    """
+    x = _checks.complex_array("voltages", voltages, _checks.VOLTAGE_AXES)
+    *batch, samples, pols, antennas = shape = _checks.complex_shape(x)
+    if integrate is not None:
+        length = _checks.window(integrate, samples)
+        batch, samples = [*batch, samples // length], length
+    if average and samples == 0:
+        raise ValueError(f"voltages has shape {x.shape}, but average=True needs at least one sample")
+    dtype = _result_dtype(dtype, x.dtype, samples, average)
+    item = (samples, pols * antennas, *x.shape[len(shape) :])
+    matrices = _correlate(
+        x.reshape(*batch, *item), ranks=[len(item)], implementation=implementation, dtype=dtype, average=bool(average)
+    )
+    return matrices.reshape(*batch, pols, antennas, pols, antennas, *matrices.shape[len(batch) + 2 :])
+
+
+def baselines(visibilities: ArrayLike, *, autos: bool = True) -> tuple[jax.Array, np.ndarray]:
+    """Lists the baselines of `correlate`'s matrices: (0, 0), (0, 1), ..., (1, 1), (1, 2), ...
+
+    Args:
+        visibilities: `(..., pol, antenna, pol, antenna)` complex, or integers with a last axis of 2.
+        autos: Whether to include each antenna with itself.
+
+    Returns:
+        The visibilities `(..., baseline, pol, pol)`, with their axis of 2 if they had one, and the antennas
+        `(baseline, 2)`. For antennas `(i, j)`, entry `[p, q]` is `V[p, i, q, j]`.
+    """
+    v = _checks.array("visibilities", visibilities)
+    pair = v.shape[-1:] if jnp.issubdtype(v.dtype, jnp.integer) else ()
+    start = v.ndim - 4 - len(pair)
+    if start < 0 or v.shape[start : start + 2] != v.shape[start + 2 : start + 4] or pair not in ((), (2,)):
+        raise ValueError(
+            f"visibilities has shape {v.shape}, but needs the axes (..., pol, antenna, pol, antenna), "
+            "and as integers a last axis of 2"
+        )
+    first, second = np.triu_indices(v.shape[start + 1], 0 if autos else 1)
+    by_antenna = jnp.moveaxis(v, (start + 1, start + 3), (start, start + 1))
+    return by_antenna[(*[slice(None)] * start, first, second)], np.stack([first, second], -1)
+
+
+def _result_dtype(asked: DTypeLike | None, given: np.dtype, samples: int, average: bool) -> np.dtype:
+    allowed = ["complex64", "complex128", *(["int32", "int64"] if given == jnp.int8 else [])]
+    dtype = np.dtype(asked if asked is not None else "complex128" if given == jnp.complex128 else "complex64")
+    if dtype.name not in allowed:
+        raise TypeError(f"dtype is {dtype}, but for {given} voltages must be one of {', '.join(allowed)}")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(f"dtype is {dtype}, which needs x64 on: jax.config.update('jax_enable_x64', True)")
+    if average and dtype.kind == "i":
+        raise ValueError(f"dtype is {dtype}, but average=True needs a complex one")
+    if dtype == jnp.int32 and samples > INT32_SAMPLES:
+        raise ValueError(
+            f"dtype is int32, which holds sums of at most {INT32_SAMPLES:,} samples, but a window has {samples:,}. "
+            "Use a smaller integrate, complex64 or int64"
+        )
+    return dtype
+
+
+def _finish(sums: jax.Array | Wide, samples: int, dtype: np.dtype, average: bool) -> jax.Array:
+    """The result, from exact sums `(input, input, 2)`."""
+    if dtype == jnp.int32:
+        return lax.bitcast_convert_type(sums.low, jnp.int32) if isinstance(sums, Wide) else sums
+    if dtype == jnp.complex64:
+        pairs = sums.to_float32() if isinstance(sums, Wide) else sums.astype(jnp.float32)
+    else:
+        exact = sums.to_int64() if isinstance(sums, Wide) else sums.astype(jnp.int64)
+        if dtype == jnp.int64:
+            return exact
+        pairs = exact.astype(jnp.float64)
+    pairs = pairs / float(samples) if average else pairs
+    return lax.complex(pairs[..., 0], pairs[..., 1])
+
+
+def _total(parts: jax.Array, samples: int) -> jax.Array | Wide:
+    return parts.sum(0, jnp.int32) if samples <= INT32_SAMPLES else Wide.total(parts)
+
+
+def _from_gram(gram: jax.Array) -> jax.Array:
+    """Visibilities `(..., input, input, 2)` from the products of all real and imaginary parts, interleaved."""
+    inputs = gram.shape[-1] // 2
+    g = gram.reshape(*gram.shape[:-2], inputs, 2, inputs, 2)
+    return jnp.stack([g[..., 0, :, 0] + g[..., 1, :, 1], g[..., 1, :, 0] - g[..., 0, :, 1]], -1)
+
+
+def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
+    samples, inputs = x.shape[:2]
+    if x.dtype != jnp.int8:
+        x = x.astype(jnp.complex128) if dtype == jnp.complex128 else x
+        matrix = jnp.matmul(x.T, x.conj(), precision="highest")
+        return (matrix / float(samples) if average else matrix).astype(dtype)
+
+    def exact(chunk: jax.Array) -> jax.Array:
+        parts = chunk.reshape(len(chunk), 2 * inputs)
+        return _from_gram(lax.dot_general(parts, parts, (((0,), (0,)), ((), ())), preferred_element_type=jnp.int32))
+
+    length = min(max(_CHUNK_ELEMENTS // max(2 * site.items * inputs, 1), 2 * inputs, 256), INT32_SAMPLES)
+    if samples <= length:
+        return _finish(exact(x), samples, dtype, average)
+    chunks, rest = divmod(samples, length)
+    widen: Callable[[jax.Array], Any] = Wide.of if samples > INT32_SAMPLES else jnp.asarray
+    add: Callable[[Any, Any], Any] = Wide.plus if samples > INT32_SAMPLES else jnp.add
+    sums = lax.fori_loop(
+        0,
+        chunks,
+        lambda i, sums: add(sums, widen(exact(lax.dynamic_slice_in_dim(x, i * length, length)))),
+        widen(exact(x[samples - rest :])),
+    )
+    return _finish(sums, samples, dtype, average)
+
+
+def _require_int8(x: jax.Array) -> None:
+    if x.dtype != jnp.int8:
+        raise ffi.Unsupported(f"its kernels take int8 voltages, and these are {x.dtype}")
+
+
+def _cuda(plan: Callable, site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
+    _require_int8(x)
+    samples, inputs, _ = x.shape
+    tiling = plan(site.gpu, site.items, samples, inputs)
+    if dtype == jnp.complex64 and tiling.parts == 1:
+        return kernels.rounded(site.gpu, tiling, x, samples if average else 1)
+    return _finish(_total(kernels.partial_sums(site.gpu, tiling, x), samples), samples, dtype, average)
+
+
+def _pallas(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
+    from .pallas_kernels.correlate import gram
+
+    _require_int8(x)
+    parts = gram(x.reshape(len(x), -1), site.items, site.interpret)
+    return _finish(_total(_from_gram(parts), len(x)), len(x), dtype, average)
+
+
+_correlate = Operation(
+    "correlate",
+    {
+        "reference": _reference,
+        "cuda": functools.partial(_cuda, kernels.plan_tensor_cores),
+        "cuda_simt": functools.partial(_cuda, kernels.plan_dp4a),
+        "pallas": _pallas,
+    },
+)
