@@ -5,4 +5,15 @@ try:
 except ImportError as error:
     raise ImportError('jaxdsp.nn needs the flax extra: pip install ".[flax]"') from error
 
-__all__: list[str] = []
+from ._binary_layers import BinaryConv, BinaryLinear, Flatten, MaxPool
+from ._clipping import clip_weights
+from ._freeze import freeze
+
+__all__ = [
+    "BinaryConv",
+    "BinaryLinear",
+    "Flatten",
+    "MaxPool",
+    "clip_weights",
+    "freeze",
+]

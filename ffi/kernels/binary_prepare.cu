@@ -1,0 +1,69 @@
+// Prepares both operands of binary_wgmma.cu in one launch, reading each once.
+//
+//   a (ROWS, WORDS)     ->  ones (ROWS)
+//   b (WORDS, COLUMNS)  ->  turned (OFFSETS, STRIDE): a column to a row, in the order of `patch_column`, spare bits 0
+//                           offsets (OFFSETS): see RowTerms. thresholds (COLUMNS) are read only if PACKED
+//
+// The first blocks take 32 columns each, and the others ROWS_PER_WARP rows a warp.
+#include "binary.cuh"
+
+constexpr int COLUMN_BLOCKS = ceil_div(COLUMNS, 32), OFFSETS = 32 * COLUMN_BLOCKS, STRIDE = ceil_div(WORDS, 4) * 4;
+constexpr int BLOCKS = COLUMN_BLOCKS + ceil_div(ROWS, WARPS * ROWS_PER_WARP);
+
+DEVICE void count_rows(const u32* a, int* ones, int first_row) {
+  const int lane = threadIdx.x % 32;
+  int counts[ROWS_PER_WARP] = {};
+#pragma unroll 2
+  for (int first = 4 * lane; first < WORDS; first += 128)
+#pragma unroll
+    for (int r = 0; r < ROWS_PER_WARP; ++r) {
+      u32 words[4];
+      load_words<WORDS>(words, a + i64(min(first_row + r, ROWS - 1)) * WORDS + first, WORDS - first);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) counts[r] += __popc(words[i] & used_bits(first + i));
+    }
+#pragma unroll
+  for (int r = 0; r < ROWS_PER_WARP; ++r) {
+    const int total = __reduce_add_sync(~0u, counts[r]);
+    if (lane == 0 && first_row + r < ROWS) ones[first_row + r] = total;
+  }
+}
+
+DEVICE void turn_columns(const u32* b, const int* thresholds, u32* turned, int* offsets, int first_column) {
+  __shared__ int partial[WARPS][32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = first_column + patch_column(lane / 8, lane % 8);
+  int count = 0;
+#pragma unroll 2
+  for (int first = 8 * warp; first < WORDS; first += 8 * WARPS) {
+    u32 words[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      words[i] = first + i < WORDS && column < COLUMNS ? __ldg(b + i64(first + i) * COLUMNS + column) : 0;
+      words[i] &= used_bits(first + i);
+      count += __popc(words[i]);
+    }
+    uint4* to = reinterpret_cast<uint4*>(turned + i64(first_column + lane) * STRIDE + first);
+    to[0] = make_uint4(words[0], words[1], words[2], words[3]);
+    if (first + 4 < STRIDE) to[1] = make_uint4(words[4], words[5], words[6], words[7]);
+  }
+  partial[warp][lane] = count;
+  __syncthreads();
+  if (warp != 0) return;
+#pragma unroll
+  for (int i = 1; i < WARPS; ++i) count += partial[i][lane];
+  const int threshold = PACKED && column < COLUMNS ? max(-LENGTH, min(thresholds[column], LENGTH + 1)) : 0;
+  offsets[column] = LENGTH - 2 * count - threshold;
+}
+
+extern "C" __global__ __launch_bounds__(32 * WARPS) void kernel(
+    const u32* a, const u32* b, const int* thresholds, u32* turned, int* ones, int* offsets,
+    const __grid_constant__ Batch batch) {
+  const i64 item = blockIdx.x / BLOCKS;
+  const int block = blockIdx.x % BLOCKS;
+  if (block < COLUMN_BLOCKS)
+    turn_columns(b + batch.item(1, item) * WORDS * COLUMNS, thresholds + batch.item(2, item) * COLUMNS,
+                 turned + item * OFFSETS * STRIDE, offsets + item * OFFSETS, 32 * block);
+  else
+    count_rows(a + batch.item(0, item) * ROWS * WORDS, ones + item * ROWS,
+               ((block - COLUMN_BLOCKS) * WARPS + threadIdx.x / 32) * ROWS_PER_WARP);
+}

@@ -1,0 +1,108 @@
+"""What binary matrix products and convolutions share: sums by population count, thresholds and derivatives."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from . import _checks as checks
+from ._operation import Site
+from ._signs import Surrogate, is_plus, pack_bits, sign, unpack_signs
+from .ffi import binary as kernels
+from .ffi import ceil_div
+
+MAX_TERMS = 2**28  # The kernels form four times a count in int32.
+
+_WORDS_A_PASS = 16
+
+
+def check_terms(terms: int) -> None:
+    if terms > MAX_TERMS:
+        raise ValueError(f"each sum has {terms} terms, but a binary product takes at most {MAX_TERMS}")
+
+
+def check_thresholds(thresholds: ArrayLike | None, columns: int) -> tuple[jax.Array, ...]:
+    """The thresholds as the last of an operation's operands: one array, or none."""
+    if thresholds is None:
+        return ()
+    thresholds = checks.typed("thresholds", thresholds, jnp.int32)
+    if thresholds.shape[-1:] != (columns,):
+        raise ValueError(f"thresholds has shape {thresholds.shape}, but needs a last axis of {columns}, one a column")
+    return (thresholds,)
+
+
+def used_bits(length: int) -> np.ndarray:
+    """The words of `length` signs that are all +1."""
+    return np.packbits(np.arange(32 * ceil_div(length, 32)) < length, bitorder="little").view("<u4")
+
+
+def count_sums(a: jax.Array, b: jax.Array, used: jax.Array) -> jax.Array:
+    """The products of words `a` (row, word) and `b` (word, column), over the bits of `used` (row or 1, word).
+
+    XLA fuses the words of one pass into one loop over the result, and needs no memory beyond it.
+    """
+
+    def count(bits: jax.Array) -> jax.Array:
+        return lax.population_count(bits).astype(jnp.int32)
+
+    def subtract(sums: jax.Array, words: list[jax.Array]) -> tuple[jax.Array, None]:
+        differing = (count((x[:, None] ^ y[None]) & mask[:, None]) for x, y, mask in zip(*words, strict=True))
+        return sums - 2 * sum(differing), None
+
+    operands, whole = [a.T, b, used.T], len(b) // _WORDS_A_PASS * _WORDS_A_PASS
+    sums = jnp.broadcast_to(count(used).sum(1, keepdims=True, dtype=jnp.int32), (len(a), b.shape[1]))
+    if whole:
+        passes = [x[:whole].reshape(whole // _WORDS_A_PASS, _WORDS_A_PASS, x.shape[1]) for x in operands]
+        sums = lax.scan(subtract, sums, passes)[0]
+    return subtract(sums, [x[whole:] for x in operands])[0]
+
+
+def result_dtype(a: jax.Array, *thresholds: jax.Array) -> DTypeLike:
+    """Numbers give float32, and words give int32, or words again if there are thresholds."""
+    return jnp.uint32 if thresholds else jnp.int32 if a.dtype == jnp.uint32 else jnp.float32
+
+
+def finish(sums: jax.Array, a: jax.Array, *thresholds: jax.Array) -> jax.Array:
+    """Integer sums as the result of an operation whose first operand is `a`."""
+    if thresholds:
+        return pack_bits(sums >= lax.expand_dims(thresholds[0], range(sums.ndim - 1)))
+    return sums.astype(result_dtype(a))
+
+
+def as_words(x: jax.Array, axis: int, site: Site | None = None) -> jax.Array:
+    """An operand, packed along `axis` if it is not yet. With a `site`, a CUDA kernel does that where it pays."""
+    if x.dtype == jnp.uint32:
+        return x
+    if site is not None and x.shape[axis] >= 32 and x.dtype in ("int8", "float16", "bfloat16", "float32"):
+        return kernels.pack(site.gpu, x, axis % x.ndim)
+    return pack_bits(is_plus(x), axis)
+
+
+def as_signs(x: jax.Array, length: int, axis: int, dtype: DTypeLike) -> jax.Array:
+    """An operand, packed or not, as +1 and -1."""
+    return unpack_signs(x, length, axis, dtype) if x.dtype == jnp.uint32 else sign(x).astype(dtype)
+
+
+def differentiable(
+    fast: Callable[[jax.Array, jax.Array], jax.Array],
+    ordinary: Callable[[jax.Array, jax.Array], jax.Array],
+    a: jax.Array,
+    b: jax.Array,
+    surrogate: Surrogate,
+) -> jax.Array:
+    """`fast(a, b)`, with the derivatives of `ordinary(sign(a), sign(b))`, whose value is never computed under jit."""
+    floats = {x.dtype for x in (a, b) if jnp.issubdtype(x.dtype, jnp.floating)}
+    dtype = next((d for d in ("float64", "bfloat16", "float16") if floats == {jnp.dtype(d)}), "float32")
+    stand_in = ordinary(sign(a, surrogate=surrogate).astype(dtype), sign(b, surrogate=surrogate).astype(dtype))
+    return _with_derivatives_of(fast(lax.stop_gradient(a), lax.stop_gradient(b)), stand_in.astype(jnp.float32))
+
+
+@jax.custom_jvp
+def _with_derivatives_of(value: jax.Array, stand_in: jax.Array) -> jax.Array:
+    return value
+
+
+_with_derivatives_of.defjvp(lambda primals, tangents: (_with_derivatives_of(*primals), tangents[1]))
