@@ -1,0 +1,168 @@
+"""Plans and launches the int8 tensor-core beamformer, kernels/beamform_int8.cu."""
+
+import dataclasses
+import itertools
+import math
+
+import jax
+
+from . import Gpu, Kernel, Unsupported, ceil_div, launch
+from .beam_problem import Problem
+
+_MOST_REGISTERS = 250
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """How the kernel divides a problem. Its source explains each of these, under the same name in capitals."""
+
+    problem: Problem
+    wgmma: bool
+    joint: int
+    lanes: int = 1
+    steps: int = 1
+    width: int = 16
+    passes: int = 1
+    depth: int = 1
+    warps: int = 8
+    stages: int = 2
+    resident: int = 1
+    rounds: int = 1
+
+    @property
+    def chunks(self) -> int:
+        return 1 if self.problem.antennas <= 96 else ceil_div(self.problem.antennas, 64)
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.problem.antennas, 16 * self.chunks)
+
+    @property
+    def parts(self) -> int:
+        return self.problem.parts(self.lanes, self.steps)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.problem.windows * self.parts * self.lanes, 16)
+
+    @property
+    def splits(self) -> int:
+        return ceil_div(self.tiles, self.warps * self.rounds)
+
+    @property
+    def beam_blocks(self) -> int:
+        return ceil_div(self.problem.beams, self.width * self.passes)
+
+    @property
+    def loaded(self) -> int:
+        return min(self.joint, self.problem.voltage_pols)
+
+    @property
+    def shared_bytes(self) -> int:
+        panels = ceil_div(self.problem.weight_pols * self.chunks * self.slices, 4)
+        weights = panels * 128 * self.width * self.passes * (2 if self.wgmma else 1)
+        return weights + self.warps * self.stages * self.loaded * 16 * (32 * self.slices + 16)
+
+    @property
+    def registers(self) -> int:
+        """An upper estimate of what a thread needs."""
+        products = {"voltage": 0, "power": 1, "coherency": 4}[self.problem.detector]
+        sums = products * self.width * self.passes // (4 if self.lanes > 1 else 2)
+        fragments = 4 * self.slices * self.loaded * (1 if self.wgmma else 2)
+        addresses = (40 if self.problem.antennas % 8 == 0 else 42) + (0 if self.wgmma else 12)
+        return self.depth * self.joint * self.width + sums + fragments + addresses
+
+    @property
+    def tile_cost(self) -> float:
+        """The time for one tile, in units of one pol's step."""
+        return self.steps * self.problem.pols + math.log2(2 * max(self.lanes, 2)) / 2
+
+    def kernel(self) -> Kernel:
+        names = "wgmma joint lanes steps width passes depth warps stages resident rounds chunks slices parts splits"
+        return Kernel(
+            "beamform_int8.cu",
+            self.problem.constants | {name.upper(): getattr(self, name) for name in names.split()},
+            blocks=self.beam_blocks * self.splits,
+            threads=32 * self.warps,
+            shared_bytes=self.shared_bytes,
+            wgmma={"wgmma_s8": f"m64n{2 * self.width}k32.s32.s8.s8"} if self.wgmma else {},
+        )
+
+
+def _choose_rows(tiling: Tiling, gpu: Gpu, items: int) -> Tiling:
+    """Shares each window among enough rows to fill the tiles and the GPU, and no more."""
+
+    def cost(option: Tiling) -> float:
+        tiles = items * ceil_div(option.problem.beams, 256) * 4 * ceil_div(option.tiles, 4)
+        waves = tiles / (8 * gpu.multiprocessors) + 0.5
+        return waves * option.tile_cost * (1.2 if option.lanes == 1 else 1)  # One row a window doubles the sums.
+
+    shapes = tiling.problem.segment_shapes(16)
+    return min((dataclasses.replace(tiling, lanes=lanes, steps=steps) for lanes, steps in shapes), key=cost)
+
+
+def _choose_beams(tiling: Tiling, gpu: Gpu) -> Tiling:
+    """Gives a block as many beams as its registers and shared memory hold, since they share each sample's load."""
+    if tiling.wgmma:
+        shapes = [shape for shape in itertools.product(range(8, 65, 8), range(1, 9)) if math.prod(shape) <= 256]
+    else:  # The compiler would merge several passes of mma.sync anyway.
+        shapes = [(width, 1) for width in range(16, 129, 16)]
+    options = [
+        dataclasses.replace(
+            tiling,
+            width=width,
+            passes=passes,
+            depth=passes if tiling.chunks > 1 else min(passes, 2 // tiling.joint),
+            warps=warps,
+        )
+        for (width, passes), warps in itertools.product(shapes, (8, 4))
+    ]
+    options = [one for one in options if one.registers <= _MOST_REGISTERS and one.shared_bytes <= gpu.shared_bytes]
+    if not options:
+        raise Unsupported(f"the weights of {tiling.problem.antennas} antennas do not fit in shared memory")
+    useful = 8 if tiling.tiles > 4 else 4
+    return min(options, key=lambda one: (one.warps != useful, one.beam_blocks * (one.passes * (one.width + 6) + 32)))
+
+
+def _choose_buffers(tiling: Tiling, gpu: Gpu) -> Tiling:
+    """Spends spare registers on more blocks to a multiprocessor, and then spare shared memory on prefetching."""
+    by_registers = 65536 // (32 * tiling.warps * 8 * ceil_div(tiling.registers, 8))
+    options = (
+        dataclasses.replace(tiling, resident=resident, stages=stages)
+        for resident in range(min(by_registers, 16 // tiling.warps), 0, -1)
+        for stages in (4, 3, 2)
+    )
+    return next(one for one in options if one.resident * (one.shared_bytes + 1024) <= gpu.shared_bytes + 1024)
+
+
+def _choose_rounds(tiling: Tiling, gpu: Gpu, items: int) -> Tiling:
+    """Splits the time axis over blocks so that the last wave of them is full, without staging weights too often."""
+    total, slots = ceil_div(tiling.tiles, tiling.warps), gpu.multiprocessors * tiling.resident
+    options = (
+        dataclasses.replace(tiling, rounds=ceil_div(total, splits)) for splits in range(1, min(total, slots) + 1)
+    )
+    return min(
+        options,
+        key=lambda one: ceil_div(items * one.beam_blocks * one.splits, slots) * (one.rounds * one.tile_cost + 6),
+    )
+
+
+def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
+    gpu.require(80)
+    if problem.samples >= 1 << 30:
+        raise Unsupported(f"it serves fewer than 2^30 samples a channel, and there are {problem.samples}")
+    # With few beams memory is the limit, and a sample's two pols are best read together.
+    together = problem.pols == 2 and (problem.detector != "power" or problem.beams <= 32)
+    tiling = _choose_rows(Tiling(problem, gpu.wgmma, joint=2 if together else 1), gpu, items)
+    return _choose_rounds(_choose_buffers(_choose_beams(tiling, gpu), gpu), gpu, items)
+
+
+def run(gpu: Gpu, tiling: Tiling, voltages: jax.Array, weights: jax.Array) -> jax.Array:
+    problem = tiling.problem
+    return problem.total(launch(gpu, tiling.kernel(), (voltages, weights), problem.result(tiling.parts)))
+
+
+def beamform(
+    gpu: Gpu, items: int, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
+) -> jax.Array:
+    return run(gpu, plan(gpu, items, Problem.of(voltages, weights, detector, integrate, average)), voltages, weights)

@@ -1,0 +1,109 @@
+// Streams int8 voltages (sample, pol, antenna, 2) into tensor-core fragments, for one warp and with no block barrier.
+//
+// A tile is 16 rows. LANES neighbouring rows share a segment, which is a window or, if PARTS > 1, a part of one, and
+// take its samples in turn. One turn brings the next sample of every row: LOADED pols of one chunk of antennas, which
+// is SLICES times 32 bytes. Turns pass through a ring of STAGES buffers that is private to the warp. Rows of any
+// alignment are copied as the aligned 16-byte pieces that hold them, and shifted when they are read.
+#pragma once
+#include "detect.cuh"
+#include "mma.cuh"
+
+constexpr int ROW_BYTES = 2 * ANTENNAS, SAMPLE_BYTES = VOLTAGE_POLS * ROW_BYTES, CHUNK_BYTES = 32 * SLICES;
+constexpr bool ALIGNED = ROW_BYTES % 16 == 0;
+constexpr int LOADED = VOLTAGE_POLS > 1 ? JOINT : 1, GROUPS = POLS / JOINT, TURNS = STEPS * GROUPS * CHUNKS;
+constexpr int PITCH = CHUNK_BYTES + 16, STAGE_BYTES = LOADED * 16 * PITCH, RING_BYTES = STAGES * STAGE_BYTES;
+constexpr u32 SEGMENTS = WINDOWS * PARTS, TILE_SEGMENTS = 16 / LANES;
+
+// A thread holds fragment rows g and g + 8. They are neighbours in the tile where they then share a sum or a store.
+constexpr bool PAIRED = LANES > 1 || (DETECTOR == POWER && WINDOWS % 2 == 0);
+DEVICE constexpr u32 tile_row(u32 g, u32 half) { return PAIRED ? 2 * g + half : g + 8 * half; }
+DEVICE constexpr u32 fragment_row(u32 row) { return PAIRED ? row / 2 + row % 2 * 8 : row; }
+DEVICE constexpr u32 row_sample(u32 row) { return row / LANES * (LANES < 16 ? INTEGRATE : 0) + row % LANES; }
+
+using Fragments = u32[LOADED][SLICES][4];
+
+// The warp's tiles are `tile`, `tile + WARPS` and so on, `rounds` of them.
+struct Rows {
+  const char* voltages;
+  char* ring;
+  u32 tile, rounds;
+
+  struct Place {
+    const char* first;  // The turn's first byte of row 0.
+    int samples;        // How many from there on may be read.
+    int step_sample, bytes;
+  };
+
+  DEVICE Place place(u32 turn) const {
+    const u32 index = tile + turn / TURNS * WARPS, chunk = turn % CHUNKS;
+    const u32 step_sample = turn % TURNS / (GROUPS * CHUNKS) * LANES;
+    const u32 pol = VOLTAGE_POLS > 1 ? turn / CHUNKS % GROUPS * JOINT : 0;
+    const u32 window = index / PARTS * TILE_SEGMENTS;
+    const u32 sample = window * INTEGRATE + index % PARTS * (STEPS * LANES) + step_sample;
+    const u32 end = PARTS > 1 ? min(window + 1, u32(WINDOWS)) * INTEGRATE : SAMPLES;
+    return {voltages + u64(sample) * SAMPLE_BYTES + (pol * ROW_BYTES + chunk * CHUNK_BYTES),
+            turn < rounds * TURNS ? int(end - sample) : 0, int(step_sample), ROW_BYTES - int(chunk) * CHUNK_BYTES};
+  }
+
+  // Copies a piece of row `own + shared`. The two have no bit in common, so what depends on `shared` is a constant.
+  static DEVICE void copy(u32 stage, const Place& at, u32 own, u32 shared, u32 pol, u32 piece) {
+    const char* row = at.first + row_sample(own) * SAMPLE_BYTES + (row_sample(shared) * SAMPLE_BYTES + pol * ROW_BYTES);
+    const int shift = ALIGNED ? 0 : u64(row) % 16;
+    const bool inside = int(row_sample(own)) < at.samples - int(row_sample(shared)) &&
+                        (INTEGRATE % LANES == 0 || at.step_sample + own % LANES + shared % LANES < INTEGRATE);
+    const int bytes = ROW_BYTES % CHUNK_BYTES ? min(max(at.bytes + shift - int(16 * piece), 0), 16) : 16;
+    copy_async<16>(stage + (16 * pol + fragment_row(own) + fragment_row(shared)) * PITCH + 16 * piece,
+                    row - shift + 16 * piece, inside ? bytes : 0);
+  }
+
+  // Starts the copies of a turn. What lies outside a row, a window or the item arrives as zeros.
+  DEVICE void fetch(u32 turn) const {
+    constexpr u32 PIECES = 2 * SLICES, COPIERS = PIECES <= 2 ? 2 : PIECES <= 4 ? 4 : PIECES <= 8 ? 8 : 16;
+    const u32 lane = threadIdx.x % 32, stage = shared_address(ring) + turn % STAGES * STAGE_BYTES;
+    const Place at = place(turn);
+    if (lane % COPIERS < PIECES) {
+#pragma unroll
+      for (u32 row = 0; row < 16; row += 32 / COPIERS)
+#pragma unroll
+        for (u32 pol = 0; pol < LOADED; ++pol) copy(stage, at, lane / COPIERS, row, pol, lane % COPIERS);
+    }
+    if (!ALIGNED && ROW_BYTES + 14 > CHUNK_BYTES && lane < 16 * LOADED) copy(stage, at, lane % 16, 0, lane / 16, PIECES);
+    copy_commit();
+  }
+
+  DEVICE void start() const {
+#pragma unroll 1
+    for (u32 turn = 0; turn < STAGES; ++turn) fetch(turn);
+  }
+
+  DEVICE void read(Fragments& x, u32 turn) const {
+    const u32 lane = threadIdx.x % 32;
+    const char* stage = ring + turn % STAGES * STAGE_BYTES;
+    copy_wait<STAGES - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int pol = 0; pol < LOADED; ++pol) {
+      if constexpr (ALIGNED) {
+#pragma unroll
+        for (int k = 0; k < SLICES; ++k)
+          load_matrices(x[pol][k], shared_address(stage) + (16 * pol + lane % 16) * PITCH + 32 * k + lane / 16 * 16);
+      } else {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const u32 shift = u64(place(turn).first) + row_sample(tile_row(lane / 4, half)) * SAMPLE_BYTES + pol * ROW_BYTES;
+          const u32* words = (const u32*)(stage + (16 * pol + 8 * half + lane / 4) * PITCH + (shift & 12)) + lane % 4;
+#pragma unroll
+          for (int piece = 0; piece < 2 * SLICES; ++piece) {
+            const u32 low = words[4 * piece];
+            x[pol][piece / 2][piece % 2 * 2 + half] =
+                ANTENNAS % 2 ? __funnelshift_r(low, words[4 * piece + 1], 8 * shift) : low;
+          }
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  // Refills the buffer that `turn` has been read from.
+  DEVICE void refill(u32 turn) const { fetch(turn + STAGES); }
+};

@@ -1,0 +1,175 @@
+"""The beamformers: one operation, whose detector gives beam voltages, power or polarisation products."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from . import _beamform_reference as reference
+from . import _checks, ffi
+from ._operation import Implementation, Operation, Site
+from .ffi import beamform as int8_kernel
+from .ffi import beamform_float as float_kernel
+from .ffi import beamform_simt as simt_kernel
+
+_STATIC = ("integrate", "average", "precision", "implementation")
+
+
+@functools.partial(jax.jit, static_argnames=("precision", "implementation"))
+def beamform(
+    voltages: ArrayLike,
+    weights: ArrayLike,
+    *,
+    precision: lax.PrecisionLike = "highest",
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`y[b, t, p] = sum_a w[b, p, a] x[t, p, a]`. The weights are not conjugated.
+
+    Sums of int8 operands are exact, for every value and any number of antennas, and are then rounded once.
+
+    Args:
+        voltages: `(..., time, pol, antenna)` complex64, or int8 with a last axis of 2.
+        weights: `(..., beam, pol, antenna)`, likewise. A pol axis of size 1 broadcasts, in either operand.
+        precision: "highest" has float32 accuracy. "high" and "default" let kernels trade it for speed where an operand
+            is complex64.
+        implementation: One by name, or None for the fastest.
+
+    Returns:
+        complex64 `(..., beam, time, pol)`, or complex128 if an operand is.
+    """
+    return _form(voltages, weights, "voltage", 1, False, precision, implementation)
+
+
+@functools.partial(jax.jit, static_argnames=_STATIC)
+def beamform_power(
+    voltages: ArrayLike,
+    weights: ArrayLike,
+    *,
+    integrate: int = 1,
+    average: bool = False,
+    precision: lax.PrecisionLike = "highest",
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`abs(y)**2` of `beamform`'s beams, summed over pols and over each window. The beams never reach memory.
+
+    Args:
+        integrate: Samples in each window. It must divide the time axis.
+        average: Whether to divide each sum by `integrate`.
+
+    The other arguments are those of `beamform`.
+
+    Returns:
+        float32 `(..., beam, time // integrate)`, or float64 if an operand is complex128.
+    """
+    return _form(voltages, weights, "power", integrate, average, precision, implementation)
+
+
+@functools.partial(jax.jit, static_argnames=_STATIC)
+def beamform_coherency(
+    voltages: ArrayLike,
+    weights: ArrayLike,
+    *,
+    integrate: int = 1,
+    average: bool = False,
+    precision: lax.PrecisionLike = "highest",
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`X conj(X)`, `Y conj(Y)`, `Re X conj(Y)` and `Im X conj(Y)` of each beam's two pols, summed over each window.
+
+    The arguments are those of `beamform_power`. The voltages, the weights or both have 2 pols.
+
+    Returns:
+        float32 `(..., beam, time // integrate, 4)`, or float64 if an operand is complex128.
+    """
+    return _form(voltages, weights, "coherency", integrate, average, precision, implementation)
+
+
+@functools.partial(jax.jit, static_argnames=("integrate", "average"))
+def incoherent_power(voltages: ArrayLike, *, integrate: int = 1, average: bool = False) -> jax.Array:
+    """`abs(x)**2` summed over antennas, pols and each window: the power of the whole field of view.
+
+    The arguments are those of `beamform_power`.
+
+    Returns:
+        float32 `(..., time // integrate)`, or float64 for complex128 voltages.
+    """
+    x = _checks.complex_array("voltages", voltages, _checks.VOLTAGE_AXES)
+    *batch, samples, _, _ = _checks.complex_shape(x)
+    length = _checks.window(integrate, samples)
+    power = reference.sample_power(x).reshape(*batch, samples // length, length).sum(-1)
+    return power / length if average else power
+
+
+def _form(
+    voltages: ArrayLike,
+    weights: ArrayLike,
+    detector: str,
+    integrate: int,
+    average: bool,
+    precision: lax.PrecisionLike,
+    implementation: Implementation | None,
+) -> jax.Array:
+    x = _checks.complex_array("voltages", voltages, _checks.VOLTAGE_AXES)
+    w = _checks.complex_array("weights", weights, ("beam", "pol", "antenna"))
+    *x_batch, samples, x_pols, antennas = _checks.complex_shape(x)
+    *w_batch, _, w_pols, w_antennas = _checks.complex_shape(w)
+    if w_antennas != antennas:
+        raise ValueError(f"weights has {w_antennas} antennas, in shape {w.shape}, but needs the {antennas} of voltages")
+    if w_pols != x_pols and 1 not in (w_pols, x_pols):
+        raise ValueError(f"weights has {w_pols} pols, in shape {w.shape}, but needs 1 or the {x_pols} of voltages")
+    if detector == "coherency" and (x_pols, w_pols) not in ((2, 2), (1, 2), (2, 1)):
+        raise ValueError(f"voltages has {x_pols} pols and weights has {w_pols}, but a coherency needs 2 in one or both")
+    _checks.batches(voltages=tuple(x_batch), weights=tuple(w_batch))
+    return _beamform(
+        x,
+        w,
+        ranks=[x.ndim - len(x_batch), w.ndim - len(w_batch)],
+        implementation=implementation,
+        detector=detector,
+        integrate=_checks.window(integrate, samples),
+        average=bool(average),
+        precision=_precision(precision),
+    )
+
+
+def _precision(precision: Any) -> lax.Precision:
+    if precision not in (None, "highest", "high", "default", *lax.Precision):
+        raise ValueError(f"precision is {precision!r}, but must be 'highest', 'high' or 'default'")
+    return lax.Precision("highest" if precision is None else precision)
+
+
+def _require_alike(x: jax.Array, w: jax.Array) -> None:
+    if x.dtype != w.dtype or x.dtype == jnp.complex128:
+        raise ffi.Unsupported(f"it takes two int8 or two complex64 operands, and these are {x.dtype} and {w.dtype}")
+
+
+def _reference(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:
+    return reference.beamform(site.items, x, w, **detection)
+
+
+def _cuda(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:
+    if jnp.complex128 in (x.dtype, w.dtype):
+        raise ffi.Unsupported("its kernels take int8 and complex64 operands, and one of these is complex128")
+    if x.dtype == w.dtype == jnp.int8:
+        return int8_kernel.beamform(site.gpu, site.items, x, w, **detection)
+    return float_kernel.beamform(site.gpu, site.items, x, w, precision=precision, **detection)
+
+
+def _cuda_simt(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:
+    _require_alike(x, w)
+    return simt_kernel.beamform(site.gpu, site.items, x, w, **detection)
+
+
+def _pallas(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:
+    from .pallas_kernels import beamform as kernel
+
+    _require_alike(x, w)
+    if x.dtype == jnp.int8 and x.shape[2] > reference.INT32_ANTENNAS:
+        raise ffi.Unsupported(f"its sums hold {reference.INT32_ANTENNAS:,} int8 antennas, and there are {x.shape[2]:,}")
+    return kernel.beamform(site.items, x, w, interpret=site.interpret, **detection)
+
+
+_beamform = Operation("beamform", {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas})
