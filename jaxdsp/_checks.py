@@ -77,3 +77,16 @@ def batches(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         listed = " and ".join(f"{name} has {shape}" for name, shape in shapes.items())
         raise ValueError(f"batch axes must broadcast, but {listed}") from None
+
+
+def broadcastable(name: str, x: Any, shape: tuple[int, ...]) -> Any:
+    """`x` with leading axes added to match `shape`, to which it must broadcast."""
+    padded = (1,) * (len(shape) - x.ndim) + x.shape
+    if len(padded) > len(shape) or any(got not in (1, needed) for got, needed in zip(padded, shape, strict=True)):
+        raise ValueError(f"{name} has shape {x.shape}, but must broadcast to {shape}")
+    return x.reshape(padded)
+
+
+def mask(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """`value` as a bool array of the rank of `shape`, to which it broadcasts."""
+    return broadcastable(name, typed(name, value, jnp.bool_), shape)
