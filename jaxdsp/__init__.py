@@ -9,7 +9,10 @@ from ._channelize import ChannelizerState, channelize, filter_taps
 from ._correlate import baselines, correlate
 from ._dp4a import dp4a
 from ._error_metrics import ErrorMetrics, error_map, error_metrics
+from ._quantize import quantize
 from ._signs import pack_signs, sign, unpack_signs
+from ._steering import steering_weights
+from ._stokes import stokes
 from ._table import Table
 from ._truncated import Truncated
 from ._unpack import unpack_4bit
@@ -41,7 +44,10 @@ __all__ = [
     "filter_taps",
     "incoherent_power",
     "pack_signs",
+    "quantize",
     "sign",
+    "steering_weights",
+    "stokes",
     "unpack_4bit",
     "unpack_signs",
     "xnor_conv",
