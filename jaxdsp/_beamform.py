@@ -13,6 +13,7 @@ from . import _checks, ffi
 from ._operation import Implementation, Operation, Site
 from .ffi import beamform as int8_kernel
 from .ffi import beamform_float as float_kernel
+from .ffi import beamform_gradient as gradient_kernel
 from .ffi import beamform_simt as simt_kernel
 
 _STATIC = ("integrate", "average", "precision", "implementation")
@@ -169,7 +170,15 @@ def _pallas(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision,
     _require_alike(x, w)
     if x.dtype == jnp.int8 and x.shape[2] > reference.INT32_ANTENNAS:
         raise ffi.Unsupported(f"its sums hold {reference.INT32_ANTENNAS:,} int8 antennas, and there are {x.shape[2]:,}")
-    return kernel.beamform(site.items, x, w, interpret=site.interpret, **detection)
+    return kernel.beamform(site.items, x, w, detect=reference.detect, interpret=site.interpret, **detection)
 
 
-_beamform = Operation("beamform", {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas})
+def _cuda_pullback(site: Site, *arrays: jax.Array, wrt: tuple[int, ...], **params: Any) -> list[jax.Array]:
+    return [gradient_kernel.pullback(site.gpu, site.items, *arrays, for_weights=i == 1, **params) for i in wrt]
+
+
+_beamform = Operation(
+    "beamform",
+    {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas},
+    pullback={"cuda": _cuda_pullback},
+)

@@ -1,0 +1,113 @@
+// The cotangent of one complex64 operand of a beamformer, from the cotangent of its result. Beam voltages are computed
+// again and never leave registers.
+//
+// A beam voltage is symmetric in weights and voltages, so one kernel serves both. `rows` (ROWS, ROW_POLS, antenna) is
+// the operand whose cotangent is wanted, and `columns` (COLUMNS, COLUMN_POLS, antenna) is the other one. The result is
+// (PARTS, ROWS, POLS, antenna), to be summed over parts, and over pols if the rows have one.
+//
+// A block owns one pol of 64 rows and OWN_CHUNKS chunks of antennas, and walks over one part of the columns. It forms a
+// tile of beam voltages y, turns it into z = dL/dRe y + i dL/dIm y, and adds z times the conjugate columns to its
+// totals. The first product leaves z in the layout that the second takes, and both read the same shared tile.
+#include "complex_product.cuh"
+#include "detect.cuh"
+
+constexpr u32 ROWS = FOR_WEIGHTS ? BEAMS : SAMPLES, COLUMNS = FOR_WEIGHTS ? SAMPLES : BEAMS;
+constexpr int ROW_POLS = FOR_WEIGHTS ? WEIGHT_POLS : VOLTAGE_POLS, COLUMN_POLS = FOR_WEIGHTS ? VOLTAGE_POLS : WEIGHT_POLS;
+constexpr u32 ROW_TILES = ceil_div(ROWS, THREADS / 2), ANTENNA_TILES = CHUNKS / OWN_CHUNKS;
+
+// The pols of y that one pol of z depends on: its own, and for coherency the other one too.
+constexpr int NEEDED = DETECTOR == COHERENCY ? 2 : DETECTOR == POWER, STAGED = DETECTOR == COHERENCY ? COLUMN_POLS : 1;
+using Tile = Columns<Column, TILE_COLUMNS>;
+
+// z of one beam and sample, from y of its own pol and of the other.
+DEVICE float2 steepest(const float* cotangent, u32 beam, u32 sample, int pol, float2 own, float2 other) {
+  const u64 index = u64(beam) * WINDOWS + sample / INTEGRATE;
+  if constexpr (DETECTOR == VOLTAGE) {
+    const float2 c = __ldg((const float2*)cotangent + index * POLS + pol);
+    return {c.x, -c.y};
+  } else if constexpr (DETECTOR == POWER) {
+    const float c = __ldg(cotangent + index);
+    return {c * own.x, c * own.y};
+  } else {
+    const float4 c = __ldg((const float4*)cotangent + index);
+    const float same = 2 * (pol ? c.y : c.x), turned = pol ? -c.w : c.w;
+    return {same * own.x + c.z * other.x - turned * other.y, same * own.y + c.z * other.y + turned * other.x};
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
+    const float2* rows, const Column* columns, const float* cotangent, float2* result, const __grid_constant__ Batch batch) {
+  extern __shared__ __align__(128) char tiles[];
+  const u32 q = threadIdx.x % 4, row = blockIdx.x % ROW_TILES * (THREADS / 2) + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const u32 first_chunk = blockIdx.x / ROW_TILES % ANTENNA_TILES * OWN_CHUNKS, rest = blockIdx.x / ROW_TILES / ANTENNA_TILES;
+  const u32 pol = rest % POLS, part = rest / POLS % PARTS, item = rest / POLS / PARTS;
+  rows += (batch.item(0, item) * ROWS + row) * ROW_POLS * ANTENNAS;
+  columns += batch.item(1, item) * COLUMNS * COLUMN_POLS * ANTENNAS;
+  cotangent += batch.item(2, item) * BEAMS * WINDOWS * (DETECTOR == VOLTAGE ? 2 * POLS : PRODUCTS);
+  result += ((u64(item) * PARTS + part) * ROWS + row) * POLS * ANTENNAS + pol * ANTENNAS;
+
+  float totals[OWN_CHUNKS][8 * STEPS] = {};
+#pragma unroll 1
+  for (u32 first = part * TILE_COLUMNS; first < COLUMNS; first += PARTS * TILE_COLUMNS) {
+    Rows<float2> loaded;
+    auto load_rows = [&](int n, int chunk) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        loaded.load(h, rows + (8 * h * ROW_POLS + (pol ^ n) % ROW_POLS) * ANTENNAS, chunk, row + 8 * h < ROWS);
+    };
+    if constexpr (NEEDED > 0) load_rows(0, 0);
+
+    __syncthreads();
+#pragma unroll 1
+    for (int n = 0; n < STAGED; ++n)
+      Tile::fill<CHUNKS>(tiles + n * CHUNKS * Tile::BYTES, 0, [&](u32 column, bool& valid) {
+        valid = first + column < COLUMNS;
+        return columns + (u64(first + column) * COLUMN_POLS + (pol ^ n) % COLUMN_POLS) * ANTENNAS;
+      });
+    sync_columns();
+
+    float y[2][TILE_COLUMNS] = {};
+#pragma unroll
+    for (int n = 0; n < NEEDED; ++n)
+#pragma unroll 1
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        Rows<float2>::Pieces a;
+        loaded.split(a);
+        if (chunk + 1 < CHUNKS) load_rows(n, chunk + 1);
+        else if (n + 1 < NEEDED) load_rows(n + 1, 0);
+        float partial[TILE_COLUMNS];
+        Tile::multiply(partial, a, shared_address(tiles) + (n % STAGED * CHUNKS + chunk) * Tile::BYTES);
+        finish(partial);
+        add_to(y[n], partial);
+      }
+
+    u32 z[PIECES][TILE_COLUMNS / 8][4];
+#pragma unroll
+    for (int r = 0; r < TILE_COLUMNS / 2; ++r) {
+      // Rows and columns past the end are zeros, so any cotangent will do for them.
+      const u32 i = min(row + r % 2 * 8, ROWS - 1), j = min(first + r / 2 * 4 + q, COLUMNS - 1);
+      const float2 own = {y[0][2 * r], y[0][2 * r + 1]}, other = {y[1][2 * r], y[1][2 * r + 1]};
+      float2 value = steepest(cotangent, FOR_WEIGHTS ? i : j, FOR_WEIGHTS ? j : i, pol, own, other);
+#pragma unroll
+      for (int piece = 0; piece < PIECES; ++piece) z[piece][r / 4][r % 4] = take_piece(value);
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
+      float partial[8 * STEPS];
+      Tile::multiply<true>(partial, z, shared_address(tiles) + (first_chunk + chunk) * Tile::BYTES);
+      finish(partial);
+      add_to(totals[chunk], partial);
+    }
+  }
+
+  // JAX's cotangent is the conjugate of the steepest ascent.
+  constexpr float SCALE = (DETECTOR == POWER ? 2.0f : 1.0f) / (AVERAGE ? INTEGRATE : 1);
+#pragma unroll
+  for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk)
+#pragma unroll
+    for (int r = 0; r < 4 * STEPS; ++r) {
+      const int h = r % 2, antenna = 8 * STEPS * (first_chunk + chunk) + antenna_at(r / 4, q) + r / 2 % 2;
+      if (row + 8 * h < ROWS && antenna < ANTENNAS)
+        result[8 * h * POLS * ANTENNAS + antenna] = {SCALE * totals[chunk][2 * r], -SCALE * totals[chunk][2 * r + 1]};
+    }
+}
