@@ -8,6 +8,7 @@ from ._errors import Unavailable, Unsupported
 from ._gpu import Gpu, compile_for, current_gpu
 from ._kernel import Kernel, TensorMap
 from ._launch import launch, may_be_partitioned
+from ._nvrtc import version as nvrtc_version
 
 __all__ = [
     "Gpu",
@@ -19,6 +20,7 @@ __all__ = [
     "compile_for",
     "launch",
     "may_be_partitioned",
+    "nvrtc_version",
     "usable_gpu",
 ]
 
