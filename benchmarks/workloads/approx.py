@@ -1,0 +1,132 @@
+"""Approximate multipliers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdsp
+from jaxdsp._approx_products import Multiplier
+from jaxdsp._truncated import bit_span, expansion
+
+from . import Workload, random
+
+SIZES = 65536, 800, 128
+RAGGED = 65531, 799, 127
+
+_BYTES = np.arange(256).astype(np.int8).astype(np.int64)
+# An array multiplier without its three lowest columns of partial products. It has rank 4, like mul8s_1KVL.
+LOW_RANK = jaxdsp.Table(
+    np.outer(_BYTES & -8, _BYTES) + sum(np.outer(_BYTES & 1 << i, _BYTES & -8 >> i) for i in range(3)), signed=True
+)
+FULL_RANK = jaxdsp.Table(np.random.default_rng(0).integers(-32768, 32768, (256, 256)), signed=True)
+SHORT, LONG, EXACT = jaxdsp.Truncated(8, 4), jaxdsp.Truncated(16, 12), jaxdsp.Truncated(30, 1)
+
+
+def plain_xla(multiplier: Multiplier, a: jax.Array, b: jax.Array) -> jax.Array:
+    """The same sum of exact products, unfused; or one gather for a table that has no factors."""
+    if isinstance(multiplier, jaxdsp.Truncated):
+        terms = expansion(multiplier, 8, for_sums=True)
+        pairs = [(bit_span(a, p).astype(jnp.bfloat16), bit_span(b, q).astype(jnp.bfloat16)) for p, q in terms]
+        return sum(jnp.matmul(*pair, preferred_element_type=jnp.float32) for pair in pairs)  # type: ignore[return-value]
+    a, b = a.view(jnp.uint8), b.view(jnp.uint8)
+    if multiplier.factors is None:
+        return jnp.asarray(multiplier.values).ravel()[a[:, None].astype(jnp.int32) * 256 + b.T].sum(-1)
+    left, right = map(jnp.asarray, multiplier.factors)
+    return jnp.einsum("mkr,nkr->mn", left[a], right[b.T], preferred_element_type=jnp.int32)
+
+
+def with_blas(terms: int, a: jax.Array, b: jax.Array) -> Callable[[], Any]:
+    """One float32 matmul for each term, and none of the work of making the terms."""
+    left, right = np.asarray(a, np.float32), np.asarray(b, np.float32)
+    return lambda: [left @ right for _ in range(terms)]
+
+
+def work(multiplier: Multiplier, products: int) -> dict[str, float]:
+    if isinstance(multiplier, jaxdsp.Truncated):
+        return {"bfloat16": 2 * products * len(expansion(multiplier, 8, for_sums=True))}
+    return {"int8": 2 * products * multiplier.terms} if multiplier.terms else {}
+
+
+def words(multiplier: Multiplier) -> str:
+    if isinstance(multiplier, jaxdsp.Truncated):
+        return f"Truncated({multiplier.frac_bits}, {multiplier.trunc_bits})"
+    return f"a table of {multiplier.terms} terms" if multiplier.terms else "a random table"
+
+
+def row(name: str, multiplier: Multiplier, sizes: tuple[int, int, int] = SIZES, **fields: Any) -> Workload:
+    m, k, n = sizes
+    dtype = jnp.float32 if isinstance(multiplier, jaxdsp.Truncated) else jnp.int8
+    return Workload(
+        name,
+        f"M, K, N = {m:,}, {k:,}, {n:,}; {words(multiplier)}",
+        functools.partial(jaxdsp.approx_matmul, multiplier=multiplier),
+        lambda shrink: [random(0, (max(1, m // shrink), k), dtype), random(1, (k, n), dtype)],
+        xla=functools.partial(plain_xla, multiplier),
+        numpy=functools.partial(with_blas, multiplier.terms) if multiplier.terms else None,
+        work=work(multiplier, m * k * n),
+        **fields,
+    )
+
+
+def other(name: str, multiplier: Multiplier, sizes: tuple[int, int, int], neighbour: str | None = None) -> Workload:
+    return row(name, multiplier, sizes, neighbour=neighbour, headline=False, implementations=())
+
+
+def bfloat16_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def conv(name: str, images: int, size: int, channels: int, **fields: Any) -> Workload:
+    """The operands come in bfloat16 as well, for the peer: an ordinary convolution that converts nothing."""
+
+    def operands(shrink: int) -> list[jax.Array]:
+        shapes = (max(1, images // shrink), size, size, channels), (3, 3, channels, channels)
+        return [
+            random(seed, shape, dtype) for dtype in (jnp.float32, jnp.bfloat16) for seed, shape in enumerate(shapes)
+        ]
+
+    return Workload(
+        name,
+        f"3 x 3, {channels} channels on {images} x {size} x {size}; {words(SHORT)}. XLA is exact, in bfloat16",
+        lambda x, kernel, *_, implementation: jaxdsp.approx_conv(x, kernel, SHORT, implementation=implementation),
+        operands,
+        xla=lambda _x, _kernel, x, kernel: bfloat16_conv(x, kernel),
+        work=work(SHORT, images * size**2 * 9 * channels**2),
+        **fields,
+    )
+
+
+WORKLOADS = [
+    row("trunc-8-4", SHORT, required=0.23, goal=0.11, quoted={"original": 28.1}),
+    row("trunc-16-12", LONG, required=1.1, goal=0.50, quoted={"original": 35.9}),
+    row("trunc-30-1", EXACT, required=0.35, goal=0.20, quoted={"original": 27.8, "cuBLAS float32": 0.32}),
+    row("table-low", LOW_RANK, required=0.40, goal=0.10),
+    row("table-full", FULL_RANK, required=1.1, goal=0.60, cpu_shrink=256),
+    conv("trunc-conv", 128, 32, 64),
+    other("trunc-8-4-ragged", SHORT, RAGGED, "trunc-8-4"),
+    other("trunc-16-12-ragged", LONG, RAGGED, "trunc-16-12"),
+    other("trunc-30-1-ragged", EXACT, RAGGED, "trunc-30-1"),
+    other("table-low-ragged", LOW_RANK, RAGGED, "table-low"),
+    row(
+        "table-full-ragged",
+        FULL_RANK,
+        RAGGED,
+        neighbour="table-full",
+        headline=False,
+        implementations=(),
+        cpu_shrink=256,
+    ),
+    conv("trunc-conv-ragged", 127, 31, 61, neighbour="trunc-conv", headline=False, implementations=()),
+    other("trunc-square", SHORT, (4096, 4096, 4096)),
+    other("trunc-few-rows", SHORT, (16, 4096, 4096)),
+    other("trunc-deep", SHORT, (128, 262144, 128)),
+    other("trunc-small", SHORT, (256, 784, 256)),
+    other("table-low-square", LOW_RANK, (4096, 4096, 4096)),
+    other("table-low-few-rows", LOW_RANK, (16, 4096, 4096)),
+    other("table-full-few-rows", FULL_RANK, (16, 4096, 4096)),
+    other("table-full-small", FULL_RANK, (256, 784, 256)),
+]

@@ -1,0 +1,99 @@
+"""Approximate matmuls in Pallas: as a sum of exact products of terms, or by looking every product up.
+
+Operands are padded to whole tiles first, and the second one is transposed so that K is the last axis of both.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+DEPTH = 32  # Elements of K in one product.
+LONGEST_RUN = 64  # Tensor cores round toward zero, so they sum at most this many float products of 32 at a time.
+
+
+def sum_of_terms(
+    a: jax.Array, term: Callable[..., jax.Array], b_terms: jax.Array, tables: Sequence[jax.Array], interpret: bool
+) -> jax.Array:
+    """The sum over `i` of `term(a, i, *tables) @ b_terms[i]`. `term` works element by element."""
+    count, depth, columns = b_terms.shape
+    dtype = jnp.float32 if jnp.issubdtype(b_terms.dtype, jnp.floating) else jnp.int32
+    slices = pl.cdiv(depth, DEPTH)
+    runs = pl.cdiv(slices, max(1, LONGEST_RUN // 2 // count)) if dtype == jnp.float32 else 1
+    run = pl.cdiv(slices, runs)
+    # All the terms of a slice are in shared memory at once.
+    tile = _tile(len(a), 128), _tile(columns, 128 if count * b_terms.itemsize <= 12 else 64)
+
+    def kernel(a_ref: Any, b_ref: Any, *refs: Any) -> None:
+        *table_refs, out_ref = refs
+
+        def add_slice(j: jax.Array, total: jax.Array) -> jax.Array:
+            k = pl.ds(j * DEPTH, DEPTH)
+            values = a_ref[:, k]
+            for i in range(count):
+                left = term(values, i, *table_refs).astype(b_terms.dtype)
+                total += lax.dot_general(left, b_ref[i, :, k], (((1,), (1,)), ((), ())), preferred_element_type=dtype)
+            return total
+
+        def add_run(j: jax.Array, total: jax.Array) -> jax.Array:
+            return total + lax.fori_loop(j * run, jnp.minimum((j + 1) * run, slices), add_slice, zeros)
+
+        zeros = jnp.zeros(tile, dtype)
+        out_ref[...] = lax.fori_loop(jnp.int32(0), jnp.int32(runs), add_run, zeros)
+
+    stages = 2 if count * b_terms.itemsize * tile[1] <= 1536 else 1
+    return _call(kernel, a, b_terms.swapaxes(1, 2), tables, tile, DEPTH, dtype, stages, interpret)
+
+
+def sum_of_lookups(
+    a: jax.Array, b: jax.Array, product: Callable[..., jax.Array], table: jax.Array, interpret: bool
+) -> jax.Array:
+    """The int32 sum over `k` of `product(a[:, k, None], b[k], table)`."""
+    tile = _tile(len(a), 32), _tile(b.shape[1], 64)
+
+    def kernel(a_ref: Any, b_ref: Any, table_ref: Any, out_ref: Any) -> None:
+        def add(k: jax.Array, total: jax.Array) -> jax.Array:
+            return total + product(a_ref[:, k][:, None], b_ref[0, :, k][None, :], table_ref)
+
+        out_ref[...] = lax.fori_loop(jnp.int32(0), jnp.int32(len(b)), add, jnp.zeros(tile, jnp.int32))
+
+    return _call(kernel, a, b.T[None], [table], tile, 1, jnp.int32, 1, interpret)
+
+
+def _tile(size: int, largest: int) -> int:
+    return min(largest, max(16, pl.next_power_of_2(size)))
+
+
+def _call(
+    kernel: Callable[..., None],
+    a: jax.Array,
+    b: jax.Array,
+    tables: Sequence[jax.Array],
+    tile: tuple[int, int],
+    depth_tile: int,
+    dtype: Any,
+    stages: int,
+    interpret: bool,
+) -> jax.Array:
+    """Runs `kernel` on each tile of the product of `a` `(row, K)` and `b` `(term, column, K)`."""
+    rows, (count, columns, depth) = len(a), b.shape
+    a = jnp.pad(a, [(0, -rows % tile[0]), (0, -depth % depth_tile)])
+    b = jnp.pad(b, [(0, 0), (0, -columns % tile[1]), (0, -depth % depth_tile)])
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((len(a), b.shape[1]), dtype),
+        grid=(len(a) // tile[0], b.shape[1] // tile[1]),
+        in_specs=[
+            pl.BlockSpec((tile[0], a.shape[1]), lambda i, j: (i, 0)),
+            pl.BlockSpec((count, tile[1], a.shape[1]), lambda i, j: (0, j, 0)),
+            *[pl.BlockSpec()] * len(tables),
+        ],
+        out_specs=pl.BlockSpec(tile, lambda i, j: (i, j)),
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=stages),
+        interpret=interpret,
+        name="jaxdsp_approx",
+    )(a, b, *tables)[:rows, :columns]
