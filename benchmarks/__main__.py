@@ -48,7 +48,7 @@ def measure(workload: Workload, peers: list[str]) -> dict[str, Any]:
     row = {field: getattr(workload, field) for field in described} | time_implementation(workload, None, operands)
     row["shrink"], row["others"] = shrink, {}
     if workload.xla and "xla" in peers:
-        row["others"]["xla"] = timing.milliseconds(jax.jit(workload.xla), *operands)
+        row["others"]["xla"] = timing.milliseconds(jax.jit(workload.xla), *workload.xla_operands(*operands))
     if on_gpu:
         row["floor_ms"] = 1e3 * max(n / CEILINGS[unit] for unit, n in {**workload.work, "bytes": row["bytes"]}.items())
         row["share_of_floor"] = row["floor_ms"] / row["ms"]

@@ -7,7 +7,7 @@ from . import _launch, _nvrtc
 from ._errors import Unavailable, Unsupported
 from ._gpu import Gpu, compile_for, current_gpu
 from ._kernel import Kernel, TensorMap
-from ._launch import launch, may_be_partitioned
+from ._launch import launch, load_launcher, may_be_partitioned
 from ._nvrtc import version as nvrtc_version
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "ceil_div",
     "compile_for",
     "launch",
+    "load_launcher",
     "may_be_partitioned",
     "nvrtc_version",
     "usable_gpu",

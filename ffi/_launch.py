@@ -24,19 +24,24 @@ TARGET = "jaxdsp_launch"
 POISON = -1
 
 
-@functools.cache
-def register() -> None:
-    """Makes the launcher known to XLA, or raises `Unavailable`."""
+def load_launcher() -> Any:
+    """The launcher's FFI handler."""
     try:
-        launcher = importlib.import_module("._launcher", __package__)
+        return importlib.import_module("._launcher", __package__).handler()
     except ImportError as error:
         raise Unavailable(
             f"the kernel launcher was not built ({error}). Install a C++ compiler and Python's headers, "
             "then install jaxdsp-kernels again"
         ) from error
+
+
+@functools.cache
+def register() -> None:
+    """Makes the launcher known to XLA, or raises `Unavailable`."""
+    handler = load_launcher()
     jax.devices()  # Before the back ends have started, a refused handler would break the whole CUDA back end.
     try:
-        jax.ffi.register_ffi_target(TARGET, launcher.handler(), platform="CUDA")
+        jax.ffi.register_ffi_target(TARGET, handler, platform="CUDA")
     except RuntimeError as error:
         raise Unavailable(f"jaxlib refused the kernel launcher ({error}). Install a newer jaxdsp-kernels") from error
     jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)

@@ -18,6 +18,8 @@ from ._truncated import Truncated
 from ._unpack import unpack_4bit
 from .ffi import Gpu, compile_for
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Accumulator",
     "ChannelizerState",

@@ -37,6 +37,13 @@ def align(operands: Sequence[jax.Array], rank: int) -> list[jax.Array]:
     return aligned
 
 
+def reshape_items(x: jax.Array, rank: int, shape: Sequence[int]) -> jax.Array:
+    """Reshapes the axes after the first `rank`, which keep their explicit sharding."""
+    aval = jax.typeof(x)
+    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*batch_spec([aval], rank)))
+    return jnp.reshape(x, (*x.shape[:rank], *shape), out_sharding=sharding if any(aval.sharding.spec) else None)
+
+
 def map_items(function: Callable[..., Any], operands: Sequence[jax.Array], rank: int) -> Any:
     """Applies `function` to each item. An operand is shared, not copied, along a batch axis of size 1."""
     if rank == 0:

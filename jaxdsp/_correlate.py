@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _checks, ffi
+from ._batch import reshape_items
 from ._operation import Implementation, Operation, Site
 from ._wide import Wide
 from .ffi import correlate as kernels
@@ -46,17 +47,16 @@ def correlate(
     """
     x = _checks.complex_array("voltages", voltages, _checks.VOLTAGE_AXES)
     *batch, samples, pols, antennas = shape = _checks.complex_shape(x)
-    if integrate is not None:
-        length = _checks.window(integrate, samples)
-        batch, samples = [*batch, samples // length], length
-    if average and samples == 0:
+    length = samples if integrate is None else _checks.window(integrate, samples)
+    windows = () if integrate is None else (samples // length,)
+    if average and length == 0:
         raise ValueError(f"voltages has shape {x.shape}, but average=True needs at least one sample")
-    dtype = _result_dtype(dtype, x.dtype, samples, average)
-    item = (samples, pols * antennas, *x.shape[len(shape) :])
-    matrices = _correlate(
-        x.reshape(*batch, *item), ranks=[len(item)], implementation=implementation, dtype=dtype, average=bool(average)
-    )
-    return matrices.reshape(*batch, pols, antennas, pols, antennas, *matrices.shape[len(batch) + 2 :])
+    dtype = _result_dtype(dtype, x.dtype, length, average)
+    item = (length, pols * antennas, *x.shape[len(shape) :])
+    x = reshape_items(x, len(batch), (*windows, *item))
+    matrices = _correlate(x, ranks=[len(item)], implementation=implementation, dtype=dtype, average=bool(average))
+    rank = len(batch) + len(windows)
+    return reshape_items(matrices, rank, (pols, antennas, pols, antennas, *matrices.shape[rank + 2 :]))
 
 
 def baselines(visibilities: ArrayLike, *, autos: bool = True) -> tuple[jax.Array, np.ndarray]:

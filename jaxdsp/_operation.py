@@ -96,7 +96,13 @@ class Operation:
         results = self._bind(padded, rank=rank, implementation=implementation, params=tuple(sorted(params.items())))
         return results[0] if len(results) == 1 else tuple(results)
 
-    def choose(self, site: Site, items: Sequence[Any], params: Mapping[str, Any]) -> tuple[str, list[str]]:
+    def explain(self, platform: str, avals: Sequence[Any], *, rank: int, params: tuple, **_: Any) -> str:
+        """What the default is for one of the primitive's equations, and why."""
+        site = Site(math.prod(batch_shape(avals, rank)), platform)
+        name, reasons = self._choose(site, _items(avals, rank), dict(params))
+        return f"{name}: {'; '.join(reasons) or 'the fastest for this shape and GPU'}"
+
+    def _choose(self, site: Site, items: Sequence[Any], params: Mapping[str, Any]) -> tuple[str, list[str]]:
         """The default implementation for items of these shapes and dtypes, and why each better one was passed over."""
         if site.platform != "cuda":
             return "reference", ["the operands are not on an NVIDIA GPU"]
@@ -158,7 +164,7 @@ class Operation:
             site, name = Site(math.prod(batch_shape(operands, rank)), platform), implementation
             if any(operand.size == 0 for operand in operands) or all(aval.size == 0 for aval in ctx.avals_out):
                 site, name = Site(max(site.items, 1), platform), "reference"  # There is nothing to launch.
-            name = name or self.choose(site, _items(operands, rank), dict(params))[0]
+            name = name or self._choose(site, _items(operands, rank), dict(params))[0]
             try:
                 return map_items(self._item_function(name, site, params), operands, rank)
             except ffi.Unsupported as refusal:

@@ -21,6 +21,7 @@ class Workload:
         operands: `(shrink)` to random operands on the device. `shrink` is 1 on a GPU. On the CPU it is `cpu_shrink`, by
             which the workload divides one of its sizes.
         xla: What a JAX user would write without this package, on the same operands.
+        xla_operands: `(*operands)` to those of `xla`, where it keeps its data in another form.
         numpy: `(*operands)` to a function of no arguments that does the same work with NumPy's BLAS.
         work: Operations, by the ceiling in `CEILINGS` that bounds them. Bytes are counted from operands and results.
         signal_seconds: How long the telescope takes to record the operands.
@@ -36,6 +37,7 @@ class Workload:
     function: Callable[..., Any]
     operands: Callable[[int], Sequence[Any]]
     xla: Callable[..., Any] | None = None
+    xla_operands: Callable[..., Sequence[Any]] = lambda *operands: operands
     numpy: Callable[..., Callable[[], Any]] | None = None
     work: Mapping[str, float] = dataclasses.field(default_factory=dict)
     signal_seconds: float | None = None

@@ -60,6 +60,7 @@ DEVICE void multiply(const Work& work, u32 ready, Shared& shared) {
   const bool swapped = DIAGONAL && warp >= 4;
   int wide[COLUMNS / 2] = {}, other[DIAGONAL ? 32 : COLUMNS / 2] = {};
   const u32 panels = count_panels(work);
+  pin(wide), pin(other);
 #pragma unroll 1
   for (u32 panel = 0; panel < panels; ++panel) {
     const u32 slot = panel % R::READY, rows = ready + slot * R::BYTES;
@@ -115,12 +116,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
   __syncthreads();
 
   if (warp_index() >= MULTIPLIERS / 32) {
-    if (SIDE > 1) release_registers<136>();
+    if (SIDE > 1) release_registers<120>();
     if (work.diagonal()) prepare<true>(voltages, work, ready, shared);
     else prepare<false>(voltages, work, ready, shared);
     arrive_threads<THREADS>(TILE_COMPLETE);
   } else {
-    if (SIDE > 1) claim_registers<184>();
+    if (SIDE > 1) claim_registers<192>();
     if (work.diagonal()) multiply<true>(work, ready, shared);
     else multiply<false>(work, ready, shared);
     sync_threads<THREADS>(TILE_COMPLETE);

@@ -1,0 +1,39 @@
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import jaxdsp
+from operations.correlate import dot_fours
+from support import assert_close, int8
+
+
+@hypothesis.given(rows=st.integers(1, 9), groups=st.integers(1, 3000))
+@hypothesis.example(rows=2, groups=2048)
+@hypothesis.example(rows=700, groups=2)
+@hypothesis.example(rows=2, groups=0)
+def test_random_sizes(implementation, rng, rows, groups):
+    a, b = int8(rng, rows, 4 * groups), int8(rng, 4 * groups)
+    assert_close(jaxdsp.dp4a(a, b, implementation=implementation), dot_fours(a, b))
+
+
+def test_sums_wrap(implementation):
+    a, c = np.full(4, -128, np.int8), np.array([2**31 - 1], np.int32)
+    assert jaxdsp.dp4a(a, a, c, implementation=implementation).tolist() == [65535 - 2**31]
+
+
+@pytest.mark.parametrize(
+    ("operands", "error", "message"),
+    [
+        ([(8, "u1"), (8, "i1")], TypeError, "a has dtype uint8, but must be int8"),
+        ([(8, "i1"), (8, "i1"), (2, "f4")], TypeError, "c has dtype float32, but must be int32"),
+        ([((), "i1"), (8, "i1")], ValueError, r"a has shape \(\), but needs the axes"),
+        ([(6, "i1"), (6, "i1")], ValueError, "a has 6 elements on its last axis, but needs a multiple of 4"),
+        ([(8, "i1"), (4, "i1")], ValueError, "b has 4 elements on its last axis, but needs 8"),
+        ([(8, "i1"), (8, "i1"), (8, "i4")], ValueError, "c has 8 elements on its last axis, but needs 2"),
+        ([((2, 8), "i1"), ((3, 8), "i1")], ValueError, r"a has \(2,\) and b has \(3,\)"),
+    ],
+)
+def test_bad_input_is_named(operands, error, message):
+    with pytest.raises(error, match=message):
+        jaxdsp.dp4a(*(np.zeros(*operand) for operand in operands))
