@@ -12,6 +12,7 @@ from pathlib import Path
 from ._errors import Unavailable
 
 KERNELS = Path(__file__).parent / "kernels"
+_OPTIONS = ["-std=c++20", "-default-device", f"-I{KERNELS}", "-Xptxas=--warn-on-spills"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _read(program: ctypes.c_void_p, what: str) -> bytes:
 def compile_cubin(source: str, name: str, architecture: str) -> Cubin:
     """Compiles `source`, whose entry point `kernel` gets the symbol `name`, so that profiles tell kernels apart."""
     nvrtc, program = library(), ctypes.c_void_p()
-    options = [f"-arch={architecture}", "-std=c++20", "-default-device", f"-I{KERNELS}", f"-Dkernel={name}", "-Xptxas=--warn-on-spills"]
+    options = [*_OPTIONS, f"-arch={architecture}", f"-Dkernel={name}"]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), name.encode(), 0, None, None)
     try:
         arguments = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))

@@ -24,7 +24,7 @@ def mesh_of(avals: Sequence[Any]) -> Any:
 
 
 def align(operands: Sequence[jax.Array], rank: int) -> list[jax.Array]:
-    """Shards all operands alike along their batch axes and not at all within an item; in `shard_map`, all vary alike."""
+    """Shards operands alike along their batch axes, and not within an item. In `shard_map`, they all vary alike."""
     avals = [jax.typeof(operand) for operand in operands]
     mesh, spec = mesh_of(avals), batch_spec(avals, rank)
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))

@@ -65,7 +65,7 @@ def window(integrate: Any, samples: int) -> int:
     length = integer("integrate", integrate)
     if samples % length:
         raise ValueError(
-            f"integrate is {length}, but must divide the {samples} samples of voltages: {samples % length} would be left"
+            f"integrate is {length}, but must divide the {samples} samples of voltages ({samples % length} are left)"
         )
     return length
 

@@ -63,7 +63,7 @@ def test_a_named_kernel_never_falls_back(name):
 
 def test_pallas_names_its_extra_on_a_jax_without_triton(monkeypatch):
     monkeypatch.setattr(_operation, "HAS_TRITON", False)
-    with pytest.raises(ValueError, match="no Triton back end. Install the `pallas` extra"):
+    with pytest.raises(ValueError, match=r"no Triton back end. Install the `pallas` extra"):
         lower_for_cuda(named("pallas"), VOLTAGES)
 
 

@@ -55,7 +55,7 @@ CEILINGS = {"bytes": 4.3e12, "int8": 1928e12, "bit": 15295e12, "bfloat16": 880e1
 
 
 def random(seed: int, shape: Sequence[int], dtype: Any) -> jax.Array:
-    """Uniform integers or normal floats. Large arrays repeat a prime number of values, so that nothing is slow to make."""
+    """Uniform integers or normal floats. Large arrays repeat a prime number of values, which is quick."""
     rng, dtype, size = np.random.default_rng(seed), jnp.dtype(dtype), int(np.prod(shape))
     count = min(size, 1_048_573)
     if jnp.issubdtype(dtype, jnp.integer):

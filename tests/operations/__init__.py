@@ -17,7 +17,7 @@ class Entry:
     Attributes:
         function: `(*operands, implementation=)`, giving an array or a tuple of arrays.
         operands: `(rng)` to the NumPy operands of one item, with no batch axes.
-        oracle: The same function in NumPy. Derivatives are its differences, so it must keep float64 operands' precision.
+        oracle: The same function in NumPy. Derivatives are its differences, so it keeps float64 operands' precision.
         tolerance: Of the largest expected magnitude. With 0, results are the oracle's, rounded once.
         broadcasts: Whether `function` itself takes leading batch axes on every operand.
         tangent: `(operands, tangents)` in NumPy, where the derivative is a rule and not the oracle's own. An integer
