@@ -1,76 +1,96 @@
 """The definition of the beamformers in `jax.numpy`, worked in tiles so that beam voltages stay small."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from ._wide import Wide
 
 INT32_ANTENNAS = 65_535  # An int8 antenna adds at most 2 * 128**2 to a sum.
-_TILE = 1 << 21  # Real numbers in one tile of voltages or of beam voltages, over all batch items.
+_FEW_BEAMS = 16  # Fewer make a poor matrix product, so their parts and pols share one.
+_TILE = 1 << 20  # Real numbers in one tile of voltages or of beam voltages, over all batch items.
 
 
 def _pairs(x: jax.Array) -> jax.Array:
     return x if x.dtype == jnp.int8 else jnp.stack([x.real, x.imag], -1)
 
 
-def _products(x: jax.Array, rows: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Real dot products of x (time, pol, antenna, 2) and rows (pol, part, beam, antenna, 2)."""
-    x, rows = lax.collapse(x, 2), lax.collapse(rows, 3)
-    if x.shape[1] == len(rows):
-        return jnp.einsum("pcbk,tpk->pcbt", rows, x, precision="highest", preferred_element_type=dtype)
-    if x.shape[1] == 1:
-        return jnp.einsum("pcbk,tk->pcbt", rows, x[:, 0], precision="highest", preferred_element_type=dtype)
-    return jnp.einsum("cbk,tpk->pcbt", rows[0], x, precision="highest", preferred_element_type=dtype)
+def _products(x: jax.Array, row_sets: list[jax.Array], dtype: DTypeLike) -> list[jax.Array]:
+    """Real dot products (beam, time) of x (time, antenna, 2) with each of the `row_sets` (beam, antenna, 2)."""
+
+    def dot(rows: jax.Array) -> jax.Array:
+        operands = lax.collapse(rows, 1), lax.collapse(x, 1)
+        return jnp.einsum("bk,tk->bt", *operands, precision="highest", preferred_element_type=dtype)
+
+    if len(row_sets[0]) >= _FEW_BEAMS:
+        return [dot(rows) for rows in row_sets]
+    return jnp.split(dot(jnp.concatenate(row_sets)), len(row_sets))
 
 
-def _integer_sums(x: jax.Array, w: jax.Array) -> jax.Array:
-    """-wi does not fit int8 for -128, so this multiplies by ~wi = -wi - 1 and adds the sum of xi."""
-    rows = jnp.stack([w ^ jnp.array([0, -1], jnp.int8).reshape(1, 1, 1, 2), w[..., ::-1]], 1)
-    missing = x[..., 1].sum(-1, jnp.int32).T
-    return _products(x, rows, jnp.dtype(jnp.int32)) + jnp.stack([missing, jnp.zeros_like(missing)], 1)[:, :, None]
+def _sums(x: jax.Array, weights: list[jax.Array]) -> list[jax.Array]:
+    """The real and the imaginary part, in turn, of the beams that each of `weights` makes of one pol of x."""
+    if x.dtype != jnp.int8:
+        rows = [(jnp.stack([w[..., 0], -w[..., 1]], -1), w[..., ::-1]) for w in weights]
+        return _products(x, [*itertools.chain(*rows)], x.dtype)
+    # -wi does not fit int8 for -128, so this multiplies by ~wi = -wi - 1 and adds the sum of xi.
+    rows = [(jnp.stack([w[..., 0], ~w[..., 1]], -1), w[..., ::-1]) for w in weights]
+    missing = x[None, ..., 1].sum(-1, jnp.int32)
+    return [y if i % 2 else y + missing for i, y in enumerate(_products(x, [*itertools.chain(*rows)], jnp.int32))]
 
 
-def _exact(int32_sum: Callable[[slice], jax.Array], antennas: int) -> jax.Array:
-    """A sum over any number of antennas, rounded once to float32."""
-    groups = [int32_sum(slice(first, first + INT32_ANTENNAS)) for first in range(0, max(antennas, 1), INT32_ANTENNAS)]
-    return groups[0].astype(jnp.float32) if len(groups) == 1 else Wide.total(jnp.stack(groups)).to_float32()
+def _exact(int32_sums: Callable[[slice], list[jax.Array]], antennas: int) -> list[jax.Array]:
+    """Sums over any number of antennas, each rounded once to float32."""
+    groups = [int32_sums(slice(first, first + INT32_ANTENNAS)) for first in range(0, max(antennas, 1), INT32_ANTENNAS)]
+    if len(groups) == 1:
+        return [total.astype(jnp.float32) for total in groups[0]]
+    return [Wide.total(jnp.stack(parts)).to_float32() for parts in zip(*groups, strict=True)]
 
 
 def sample_power(voltages: jax.Array) -> jax.Array:
     """`abs(x)**2` summed over pols and antennas."""
     if voltages.dtype != jnp.int8:
         return (voltages.real**2 + voltages.imag**2).sum((-2, -1))
-    x = voltages.reshape(*voltages.shape[:-3], math.prod(voltages.shape[-3:-1]), 2)
-    return _exact(lambda some: (x[..., some, :].astype(jnp.int32) ** 2).sum((-2, -1), jnp.int32), x.shape[-2])
+    x = lax.collapse(voltages, voltages.ndim - 3, voltages.ndim - 1)
+    return _exact(lambda some: [(x[..., some, :].astype(jnp.int32) ** 2).sum((-2, -1), jnp.int32)], x.shape[-2])[0]
 
 
-def beam_voltages(voltages: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The real and the imaginary part, each (pol, beam, time), of one item's beams."""
-    x, w = _pairs(voltages), _pairs(weights).swapaxes(0, 1)
-    if x.dtype == w.dtype == jnp.int8:
-        y = _exact(lambda some: _integer_sums(x[:, :, some], w[:, :, some]), x.shape[2])
-        return y[:, 0], y[:, 1]
-    dtype = jnp.dtype(jnp.float64 if jnp.float64 in (x.dtype, w.dtype) else jnp.float32)
-    x, w = x.astype(dtype), w.astype(dtype)
-    y = _products(x, jnp.stack([jnp.stack([w[..., 0], -w[..., 1]], -1), w[..., ::-1]], 1), dtype)
-    return y[:, 0], y[:, 1]
+def _beam_voltages(voltages: jax.Array, weights: jax.Array) -> list[jax.Array]:
+    """The real and the imaginary part of each pol in turn, each (beam, time)."""
+    x, w = _pairs(voltages), _pairs(weights)
+    if x.dtype != w.dtype:
+        dtype = jnp.float64 if jnp.float64 in (x.dtype, w.dtype) else jnp.float32
+        x, w = x.astype(dtype), w.astype(dtype)
+
+    def sums(some: slice) -> list[jax.Array]:
+        if x.shape[1] == 1:
+            return _sums(x[:, 0, some], [w[:, pol, some] for pol in range(w.shape[1])])
+        return [y for pol in range(x.shape[1]) for y in _sums(x[:, pol, some], [w[:, pol % w.shape[1], some]])]
+
+    return _exact(sums, x.shape[2]) if x.dtype == jnp.int8 else sums(slice(None))
 
 
-def _detect(voltages: jax.Array, weights: jax.Array, detector: str) -> jax.Array:
+def detect(y: Sequence[jax.Array], detector: str) -> list[jax.Array]:
+    """One sample's terms, from the real and the imaginary part of each pol in turn."""
+    powers = [re * re + im * im for re, im in zip(y[::2], y[1::2], strict=True)]
+    if detector != "coherency":
+        return powers if detector == "power" else list(y)
+    xr, xi, yr, yi = y
+    return [*powers, xr * yr + xi * yi, xi * yr - xr * yi]
+
+
+def _windows(voltages: jax.Array, weights: jax.Array, detector: str) -> jax.Array:
     """The result for voltages (window, sample, pol, antenna[,2]), each window summed."""
-    parts = beam_voltages(lax.collapse(voltages, 0, 2), weights)
-    re, im = (y.reshape(*y.shape[:2], *voltages.shape[:2]) for y in parts)
+    y = [part.reshape(-1, *voltages.shape[:2]) for part in _beam_voltages(lax.collapse(voltages, 0, 2), weights)]
+    sums = [terms.sum(-1) for terms in detect(y, detector)]
     if detector == "voltage":
-        return jnp.moveaxis(lax.complex(re, im)[..., 0], 0, -1)
-    power = (re * re + im * im).sum(-1)
-    if detector == "power":
-        return power.sum(0)
-    cross = (re[0] * re[1] + im[0] * im[1]).sum(-1), (im[0] * re[1] - re[0] * im[1]).sum(-1)
-    return jnp.stack([*power, *cross], -1)
+        return lax.complex(jnp.stack(sums[::2], -1), jnp.stack(sums[1::2], -1))
+    return functools.reduce(jnp.add, sums) if detector == "power" else jnp.stack(sums, -1)
 
 
 def _even(length: int, limit: int) -> int:
@@ -98,10 +118,15 @@ def beamform(
     items: int, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
 ) -> jax.Array:
     """One item's result. `items` of them are computed side by side, and share the room for a tile."""
-    (samples, _, antennas), pols = voltages.shape[:3], max(voltages.shape[1], weights.shape[1])
+    samples, pols, antennas = voltages.shape[:3]
+    pols = weights.shape[1] if pols == 1 else pols
     windows = voltages.reshape(samples // integrate, integrate, *voltages.shape[1:])
     if voltages.size == 0 or weights.size == 0:
-        return _detect(windows, weights, detector)
+        wide = jnp.complex128 in (voltages.dtype, weights.dtype)
+        if detector == "voltage":
+            return jnp.zeros((len(weights), samples, pols), jnp.complex128 if wide else jnp.complex64)
+        products = (4,) if detector == "coherency" else ()
+        return jnp.zeros((len(weights), len(windows), *products), jnp.float64 if wide else jnp.float32)
     room = max(_TILE // (2 * pols * items), 1)  # Beams times samples.
     beams = _even(len(weights), max(math.isqrt(room), room // samples))
     span = max(room // max(beams, antennas), 1)  # Samples in a tile.
@@ -112,7 +137,7 @@ def beamform(
 
         def part(first: jax.Array | int, length: int) -> jax.Array:
             x = lax.dynamic_slice_in_dim(lax.dynamic_slice_in_dim(windows, window, count), first, length, 1)
-            return _detect(x, w, detector)
+            return _windows(x, w, detector)
 
         pieces = math.ceil(integrate / piece) - 1
         total = part(pieces * piece, integrate - pieces * piece)

@@ -17,24 +17,25 @@ from jax.experimental.pallas import triton
 _MOST_STEPS = 128  # Samples that one float32 sum runs over, which bounds its rounding error.
 _PROGRAMS = 1024  # Enough to fill a GPU.
 
+type Detect = Callable[[Sequence[jax.Array], str], list[jax.Array]]
+
 
 def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])
 
 
-def _detect(y: Sequence[tuple[jax.Array, jax.Array]], detector: str) -> list[jax.Array]:
-    """One sample's terms, from the real and imaginary part of each pol."""
-    if detector == "voltage":
-        return [part for pol in y for part in pol]
-    powers = [re * re + im * im for re, im in y]
-    if detector == "power":
-        return powers
-    (xr, xi), (yr, yi) = y
-    return [*powers, xr * yr + xi * yi, xi * yr - xr * yi]
-
-
 def _kernel(
-    x: Any, w: Any, out: Any, *, detector: str, integrate: int, parts: int, columns: int, chunk: int, precision: Any
+    x: Any,
+    w: Any,
+    out: Any,
+    *,
+    detect: Detect,
+    detector: str,
+    integrate: int,
+    parts: int,
+    columns: int,
+    chunk: int,
+    precision: Any,
 ) -> None:
     """x is (sample, pol, k), w this tile's (row set, pol, beam, k), and out (beam, segment, term)."""
     integer, pols, beams = x.dtype == jnp.int8, max(x.shape[1], w.shape[1]), w.shape[2]
@@ -81,7 +82,8 @@ def _kernel(
         forms = [beam_of(pol, sets) for pol in together]
 
         def add_step(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            return [a + b for a, b in zip(sums, _detect([form(step) for form in forms], detector), strict=True)]
+            terms = detect([part for form in forms for part in form(step)], detector)
+            return [a + b for a, b in zip(sums, terms, strict=True)]
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(steps), add_step, sums)
 
@@ -120,12 +122,13 @@ def beamform(
     voltages: jax.Array,
     weights: jax.Array,
     *,
+    detect: Detect,
     detector: str,
     integrate: int,
     average: bool,
     interpret: bool,
 ) -> jax.Array:
-    """One item's result, for operands that are both int8 or both complex64."""
+    """One item's result, for operands that are both int8 or both complex64. `detect` turns beams into terms to sum."""
     integer, beams, windows = voltages.dtype == jnp.int8, len(weights), len(voltages) // integrate
     x = (voltages if integer else jnp.stack([voltages.real, voltages.imag], -1)).reshape(*voltages.shape[:2], -1)
     chunk = min(max(pl.next_power_of_2(x.shape[2]), 32), 128 if integer else 32)
@@ -139,6 +142,7 @@ def beamform(
     sums = pl.pallas_call(
         functools.partial(
             _kernel,
+            detect=detect,
             detector=detector,
             integrate=integrate,
             parts=parts,
