@@ -112,8 +112,8 @@ def tensor_cores(
 
 def simt(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array) -> jax.Array:
     """The same product by XOR and population count."""
-    large = product.rows > 32 and product.columns > 64 and items * product.tiles(64, 128) >= gpu.multiprocessors
-    warps, warp_rows, lane_columns, step = (8, 8, 4, 32) if large else (8, 2, 1, 128 if product.words > 64 else 32)
+    large = product.rows > 16 and product.columns > 64 and items * product.tiles(32, 128) >= 2 * gpu.multiprocessors
+    warps, warp_rows, lane_columns, step = (4, 8, 4, 32) if large else (8, 2, 1, 128 if product.words > 64 else 32)
     constants = {"WARPS": warps, "WARP_ROWS": warp_rows, "LANE_COLUMNS": lane_columns, "STEP": step}
     blocks = product.tiles(warps * warp_rows, 32 * lane_columns)
     kernel = Kernel("binary_simt.cu", product.constants | constants, blocks, 32 * warps)

@@ -54,7 +54,7 @@ def xnor_matmul(
     check_words("b_words", b, -2, "length", length)
     check_terms(length)
     given = check_thresholds(thresholds, b.shape[-1])
-    checks.batches(a_words=a.shape[:-2], b_words=b.shape[:-2], **{"thresholds": t.shape[:-1] for t in given})
+    checks.batches(a_words=a.shape[:-2], b_words=b.shape[:-2], **({"thresholds": given[0].shape[:-1]} if given else {}))
     return MATMUL(a, b, *given, ranks=(2, 2, 1)[: 2 + len(given)], implementation=implementation, length=length)
 
 

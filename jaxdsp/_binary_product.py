@@ -1,16 +1,18 @@
 """What binary matrix products and convolutions share: sums by population count, thresholds and derivatives."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _checks as checks
 from ._operation import Site
-from ._signs import Surrogate, is_plus, pack_bits, sign, unpack_signs
+from ._signs import Surrogate, is_plus, pack_bits, sign, slope_of, unpack_signs
 from .ffi import binary as kernels
 from .ffi import ceil_div
 
@@ -93,16 +95,20 @@ def differentiable(
     b: jax.Array,
     surrogate: Surrogate,
 ) -> jax.Array:
-    """`fast(a, b)`, with the derivatives of `ordinary(sign(a), sign(b))`, whose value is never computed under jit."""
-    floats = {x.dtype for x in (a, b) if jnp.issubdtype(x.dtype, jnp.floating)}
-    dtype = next((d for d in ("float64", "bfloat16", "float16") if floats == {jnp.dtype(d)}), "float32")
-    stand_in = ordinary(sign(a, surrogate=surrogate).astype(dtype), sign(b, surrogate=surrogate).astype(dtype))
-    return _with_derivatives_of(fast(lax.stop_gradient(a), lax.stop_gradient(b)), stand_in.astype(jnp.float32))
+    """`fast(a, b)`, with the derivatives of `ordinary(sign(a), sign(b))`."""
+    floats = {x.dtype.name for x in (a, b) if jnp.issubdtype(x.dtype, jnp.floating)}
+    dtype = "float64" if "float64" in floats else floats.pop() if floats in ({"bfloat16"}, {"float16"}) else "float32"
+    product = jax.custom_jvp(lambda a, b: fast(a, b))
 
+    def jvp(primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
 
-@jax.custom_jvp
-def _with_derivatives_of(value: jax.Array, stand_in: jax.Array) -> jax.Array:
-    return value
+        def stand_in(moved: dict[int, jax.Array]) -> jax.Array:
+            signs = (sign(moved.get(i, x), surrogate=surrogate).astype(dtype) for i, x in enumerate(primals))
+            return ordinary(*signs).astype(jnp.float32)
 
+        return product(*primals), jax.jvp(stand_in, ({i: primals[i] for i in moving},), (moving,))[1]
 
-_with_derivatives_of.defjvp(lambda primals, tangents: (_with_derivatives_of(*primals), tangents[1]))
+    slope_of(surrogate)
+    product.defjvp(jvp, symbolic_zeros=True)
+    return product(a, b)

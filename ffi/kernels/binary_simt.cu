@@ -10,7 +10,7 @@
 constexpr int THREADS = 32 * WARPS, TILE_ROWS = WARPS * WARP_ROWS, TILE_COLUMNS = 32 * LANE_COLUMNS;
 constexpr int COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS), TILES = ceil_div(ROWS, TILE_ROWS) * COLUMN_TILES;
 
-extern "C" __global__ __launch_bounds__(THREADS) void kernel(
+extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     const u32* a, const u32* b, const int* thresholds, u32* out, const __grid_constant__ Batch batch) {
   __shared__ __align__(16) uint2 rows[TILE_ROWS][STEP];  // Signs, and the bits that count.
   __shared__ u32 columns[STEP][TILE_COLUMNS];

@@ -14,7 +14,7 @@ from jax import lax
 from .._binary_product import used_bits
 from .._signs import is_plus, pack_signs, sign
 from ._binary_layers import BinaryLayer, Flatten, MaxPool
-from ._frozen_layers import FrozenLayer, PackedFlatten, PackedMaxPool, Unpack
+from ._frozen_layers import FrozenLayer, Layers, PackedFlatten, PackedMaxPool, Unpack
 
 type Layer = Callable[..., Any]
 
@@ -24,8 +24,8 @@ _RISING_FUNCTIONS = (jax.nn.hard_tanh, jnp.tanh)
 def freeze(model: nnx.Module) -> Any:
     """A copy of `model` for inference, which gives its predictions in evaluation mode.
 
-    Every binary layer keeps one bit a weight. Within an `nnx.Sequential`, all that stands between a binary layer and the
-    next sign becomes one integer threshold a channel, and the activations stay packed. That may be `nnx.BatchNorm`,
+    Every binary layer keeps one bit a weight. Within an `nnx.Sequential`, all that stands between a binary layer and
+    the next sign becomes one integer threshold a channel, and the activations stay packed. That may be `nnx.BatchNorm`,
     `nnx.Dropout`, `MaxPool`, `Flatten`, `jaxdsp.sign`, `nnx.hard_tanh` and `nnx.tanh`. Other layers stay as they are.
 
     A frozen layer that binarises its input also takes it as `pack_signs` gives it.
@@ -76,7 +76,7 @@ def _fold_sequence(path: Any, node: Any) -> Any:
         while remaining:
             folded, remaining = _fold(remaining[0], remaining[1:])
             layers += folded
-        node.layers = nnx.List(layers)
+        node.layers = Layers(layers)
     return node
 
 

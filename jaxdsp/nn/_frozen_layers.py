@@ -1,5 +1,6 @@
 """Layers of a frozen binary network. Between them, uint32 arrays are signs packed along the last axis."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,24 @@ from ._binary_layers import BinaryLayer, Flatten, MaxPool
 
 class Frozen(nnx.Variable[jax.Array]):
     """Packed weights, thresholds and masks, which no optimiser touches."""
+
+
+class Layers(nnx.Module):
+    """The layers of a frozen sequence. Orbax cannot restore an `nnx.List`, whose keys mix numbers and names."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self.count = len(layers)
+        for i, layer in enumerate(layers):
+            setattr(self, f"layer_{i}", layer)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, f"layer_{i}") for i in range(self.count))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return list(self)[index]
 
 
 class FrozenLayer(nnx.Module):

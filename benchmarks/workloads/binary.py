@@ -1,0 +1,164 @@
+"""Binary products, and frozen networks beside the same networks in bfloat16."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdsp
+
+from . import Workload, random
+
+SWEEP: dict[str, Any] = {"headline": False, "implementations": ()}
+
+
+def with_blas(m: int, k: int, n: int) -> Callable[[], Any]:
+    a, b = np.ones((m, k), np.float32), np.ones((k, n), np.float32)
+    return lambda: a @ b
+
+
+def xnor(name: str, m: int, k: int, n: int, **fields: Any) -> Workload:
+    """XLA gets int8 signs, with the summed axis last in both operands and padded with zeros, as it is fastest."""
+    words = -(-k // 32)
+
+    def as_int8(x: jax.Array) -> jax.Array:
+        return jnp.pad(jaxdsp.unpack_signs(x, k, dtype=jnp.int8), ((0, 0), (0, -k % 32)))
+
+    return Workload(
+        name,
+        f"M, K, N = {m:,}, {k:,}, {n:,}, packed",
+        functools.partial(jaxdsp.xnor_matmul, length=k),
+        lambda shrink: [random(0, (max(1, m // shrink), words), jnp.uint32), random(1, (words, n), jnp.uint32)],
+        xla=lambda a, b: jnp.einsum("mk,nk->mn", a, b, preferred_element_type=jnp.int32),
+        xla_operands=lambda a, b: (as_int8(a), as_int8(b.T)),
+        numpy=lambda a, b: with_blas(len(a), k, n),
+        work={"bit": 2 * m * k * n},
+        **fields,
+    )
+
+
+def signs(name: str, m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> Workload:
+    return Workload(
+        name,
+        f"M, K, N = {m:,}, {k:,}, {n:,}, from {jnp.dtype(dtype)}",
+        jaxdsp.binary_matmul,
+        lambda shrink: [random(0, (max(1, m // shrink), k), dtype), random(1, (k, n), dtype)],
+        xla=lambda a, b: jnp.matmul(
+            *(jaxdsp.sign(x).astype(jnp.bfloat16) for x in (a, b)), preferred_element_type="f4"
+        ),
+        numpy=lambda a, b: with_blas(len(a), k, n),
+        work={"bit": 2 * m * k * n},
+        **fields,
+    )
+
+
+def bfloat16_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def conv(name: str, images: int, side: int, channels: int, *, frozen: bool, **fields: Any) -> Workload:
+    """A frozen convolution goes from packed signs to packed signs. XLA does the bfloat16 convolution alone."""
+
+    def operands(shrink: int) -> list[jax.Array]:
+        x = random(0, (max(1, images // shrink), side, side, channels), jnp.bfloat16)
+        kernel = random(1, (3, 3, channels, channels), jnp.bfloat16)
+        if not frozen:
+            return [x, kernel]
+        return [jaxdsp.pack_signs(x), jaxdsp.pack_signs(kernel, -2), random(2, (channels,), jnp.int8).astype(jnp.int32)]
+
+    def packed(x: jax.Array, kernel: jax.Array, thresholds: jax.Array, implementation: Any) -> jax.Array:
+        return jaxdsp.xnor_conv(x, kernel, channels=channels, thresholds=thresholds, implementation=implementation)
+
+    def unpacked(x: jax.Array, kernel: jax.Array, _: jax.Array) -> list[jax.Array]:
+        return [jaxdsp.unpack_signs(words, channels, axis, jnp.bfloat16) for words, axis in ((x, -1), (kernel, -2))]
+
+    return Workload(
+        name,
+        f"3 x 3, {channels} channels, {images} x {side} x {side}, {'packed in and out' if frozen else 'from bfloat16'}",
+        packed if frozen else jaxdsp.binary_conv,
+        operands,
+        xla=bfloat16_conv,
+        xla_operands=unpacked if frozen else lambda *numbers: map(jaxdsp.sign, numbers),  # type: ignore[arg-type,return-value]
+        work={"bit": 2 * images * side**2 * 9 * channels**2},
+        **fields,
+    )
+
+
+def perceptron(batch: int, width: int, depth: int) -> Workload:
+    """Binary layers with batch normalisation, from packed input to bfloat16 scores."""
+
+    def frozen(implementation: Any = None) -> Any:
+        from flax import nnx
+
+        from jaxdsp import nn
+
+        options: dict[str, Any] = {"dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
+        linear = functools.partial(nn.BinaryLinear, width, width, use_bias=False, implementation=implementation)
+        blocks = [nnx.Sequential(linear(**options), nnx.BatchNorm(width, **options)) for _ in range(depth)]
+        return nn.freeze(nnx.Sequential(*blocks))
+
+    def function(x: jax.Array, leaves: list[jax.Array], implementation: Any) -> jax.Array:
+        # Flattening a module at every call would take longer than the network does.
+        return jax.tree.structure(jax.eval_shape(lambda: frozen(implementation))).unflatten(leaves)(x)
+
+    def in_bfloat16(x: jax.Array, layers: list[list[jax.Array]]) -> jax.Array:
+        for i, (kernel, scale, bias) in enumerate(layers):
+            x = (jaxdsp.sign(x) if i else x) @ kernel * scale + bias
+        return x
+
+    def as_bfloat16(x: jax.Array, _: Any) -> tuple:
+        kernels = (jaxdsp.sign(random(i, (width, width), jnp.bfloat16)) for i in range(depth))
+        layers = [[kernel, *random(0, (2, width), jnp.bfloat16)] for kernel in kernels]
+        return jaxdsp.unpack_signs(x, width, dtype=jnp.bfloat16), layers
+
+    return Workload(
+        "frozen-perceptron",
+        f"{depth} layers of {width:,}, batch {batch:,}, from packed input",
+        function,
+        lambda shrink: [random(0, (batch // shrink, width // 32), jnp.uint32), jax.tree.leaves(frozen())],
+        xla=in_bfloat16,
+        xla_operands=as_bfloat16,
+        work={"bit": 2 * batch * width**2 * depth},
+        implementations=("mma", "cuda_simt"),
+        cpu_shrink=32,
+    )
+
+
+WORKLOADS = [
+    xnor("xnor-16", 16, 8192, 8192, required=0.007, goal=0.004, quoted={"original": 0.015}, cpu_shrink=1),
+    xnor("xnor-4096", 4096, 4096, 4096, required=0.042, goal=0.026, quoted={"original": 0.598}),
+    xnor("xnor-8192", 8192, 8192, 8192, required=0.18, goal=0.11, quoted={"original": 4.52, "ccglib": 0.32}),
+    xnor(
+        "xnor-deep",
+        8192,
+        32768,
+        8192,
+        required=0.45,
+        goal=0.34,
+        quoted={"original": 18.4, "ccglib": 1.27},
+        cpu_shrink=64,
+    ),
+    signs("sign-8192", 8192, 8192, 8192, required=0.30, goal=0.20),
+    *([perceptron(8192, 4096, 3)] if importlib.util.find_spec("flax") else []),
+    conv("frozen-conv", 64, 56, 256, frozen=True, implementations=("cuda_simt", "pallas")),
+    xnor("xnor-15-ragged", 15, 8161, 8191, neighbour="xnor-16", **SWEEP),
+    xnor("xnor-4093-ragged", 4093, 4063, 4091, neighbour="xnor-4096", **SWEEP),
+    xnor("xnor-8191-ragged", 8192, 8191, 8192, neighbour="xnor-8192", **SWEEP),
+    xnor("xnor-8159-ragged", 8190, 8159, 8189, neighbour="xnor-8192", **SWEEP),
+    signs("sign-8191-ragged", 8191, 8191, 8191, neighbour="sign-8192", **SWEEP),
+    conv("frozen-conv-ragged", 63, 55, 250, frozen=True, neighbour="frozen-conv", **SWEEP),
+    xnor("xnor-1", 1, 4096, 4096, **SWEEP),
+    xnor("xnor-256", 256, 8192, 8192, **SWEEP),
+    xnor("xnor-1024", 1024, 1024, 1024, **SWEEP),
+    xnor("xnor-narrow", 65536, 1024, 10, **SWEEP),
+    xnor("xnor-shallow", 8192, 256, 8192, **SWEEP),
+    xnor("xnor-long", 256, 1_048_576, 256, **SWEEP),
+    signs("sign-float32", 1024, 4096, 4096, jnp.float32, **SWEEP),
+    conv("sign-conv", 64, 56, 256, frozen=False, **SWEEP),
+    conv("frozen-conv-64", 128, 32, 64, frozen=True, **SWEEP),
+    conv("frozen-conv-small", 1, 14, 512, frozen=True, **SWEEP),
+]
