@@ -102,7 +102,7 @@ def _tile(gpu: Gpu, problem: Problem, product: Product) -> Tile:
         raise Unsupported(f"its registers do not hold the beams of {problem.pols} polarisations")
     beams = unit * ceil_div(problem.beams, unit * ceil_div(problem.beams, most))
     size, registers = shared_bytes(beams, resident), _registers(problem, product, beams, resident)
-    groups = 2 if registers > 128 or not resident else 3 if registers > 80 else 4
+    groups = 2 if registers > 128 or not (resident and gpu.wgmma) else 3 if registers > 80 else 4
     blocks = max(n for n in range(1, groups + 1) if groups % n == 0 and n * (size + 1024) <= gpu.shared_bytes + 1024)
     blocks = blocks if resident else 1  # Then more rows share the work of splitting the weights.
     return Tile(beams, resident, size, groups // blocks, blocks)

@@ -37,6 +37,11 @@ def pullback(
     if not fitting:
         raise Unsupported(f"{problem.antennas} antennas do not fit in shared memory")
     tile_columns = max(fitting)
+    tile_bytes, chunk_bytes = tiles * product.tile_bytes(tile_columns), 32 * _TILE_ROWS * product.pieces * product.steps
+    row_chunks = product.chunks * {"voltage": 0, "power": 1, "coherency": rows.shape[1]}[detector]
+    stashed = min(
+        row_chunks, max(0, gpu.shared_bytes // 2 - 1024 - tile_bytes) // chunk_bytes
+    )  # For two blocks at once.
 
     blocks = ceil_div(len(rows), _TILE_ROWS) * problem.pols * product.chunks // own_chunks
     # Parts of the columns fill the GPU several times over, and keep running sums short.
@@ -48,6 +53,7 @@ def pullback(
         "THREADS": 2 * _TILE_ROWS,
         "TILE_COLUMNS": tile_columns,
         "OWN_CHUNKS": own_chunks,
+        "STASHED": stashed,
         "PARTS": parts,
     }
     kernel = Kernel(
@@ -55,7 +61,7 @@ def pullback(
         problem.constants | product.constants | constants,
         blocks=blocks * parts,
         threads=2 * _TILE_ROWS,
-        shared_bytes=tiles * product.tile_bytes(tile_columns),
+        shared_bytes=tile_bytes + stashed * chunk_bytes,
         wgmma=product.instructions(tile_columns),
     )
     result = jax.ShapeDtypeStruct((parts, len(rows), problem.pols, problem.antennas), jnp.complex64)

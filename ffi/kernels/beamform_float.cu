@@ -14,6 +14,7 @@
 constexpr bool EACH_ROW = INTEGRATE == 1;
 constexpr u32 WINDOW = EACH_ROW ? SAMPLES : INTEGRATE, SPANS = SAMPLES / WINDOW * PARTS;
 constexpr u32 TILE_SPANS = THREADS / 4 / LANES, BEAM_TILES = ceil_div(BEAMS, TILE_BEAMS);
+constexpr u32 LENGTH = EACH_ROW ? SAMPLES : SPANS, FLOATS = DETECTOR == VOLTAGE ? 2 * POLS : PRODUCTS;  // Of a beam's result.
 
 // Voltages with one pol meet all the weights' pols in one product.
 constexpr int FAN = POLS / VOLTAGE_POLS, COLUMNS = FAN * TILE_BEAMS, WEIGHT_SETS = WEIGHT_POLS / FAN;
@@ -52,13 +53,12 @@ struct Detector {
   float* result;
   u32 first_beam, span;
 
-  // Where row h of a beam goes, in units of one result, or -1.
-  DEVICE i64 index(int h, int beam) const {
+  // Where the result of row h of this thread's `beam` goes, and whether this thread is to write it.
+  DEVICE bool locate(int h, int beam, float*& to) const {
     const u32 g = threadIdx.x % 32 / 4, column = EACH_ROW ? 16 * span + 8 * h + g : span;
-    constexpr u32 LENGTH = EACH_ROW ? SAMPLES : SPANS;
-    const bool mine = column < LENGTH && (EACH_ROW || g % LANES == 0);
+    to = result + (u64(first_beam) * LENGTH + column) * FLOATS + u64(4 * beam) * LENGTH * FLOATS;
     const bool exists = BEAMS % TILE_BEAMS == 0 || first_beam + 4 * beam < BEAMS;
-    return mine && exists ? i64(first_beam) * LENGTH + column + 4ll * beam * LENGTH : -1;
+    return exists && column < LENGTH && (EACH_ROW || g % LANES == 0);
   }
 
   // Called as each pol of the voltages is done. Power takes it at once, which frees its registers.
@@ -73,7 +73,7 @@ struct Detector {
 #pragma unroll
         for (int p = 0; p < COUNT; ++p) y[p] = beams.at(h, beam, (done + 1) * FAN - COUNT + p);
         if constexpr (DETECTOR != VOLTAGE) sums[h * EACH_ROW][beam].add(y);
-        else if (const i64 i = index(h, beam); i >= 0) store_voltages((float2*)result + i * POLS, y);
+        else if (float* to; locate(h, beam, to)) store_voltages((float2*)to, y);
       }
   }
 
@@ -91,7 +91,7 @@ struct Detector {
 #pragma unroll
       for (int h = 0; h <= EACH_ROW; ++h) {
         if constexpr (!EACH_ROW) sums[h][beam].add_lanes<4, 4 * LANES>();
-        if (const i64 i = index(h, beam); i >= 0) sums[h][beam].store(result + i * PRODUCTS);
+        if (float* to; locate(h, beam, to)) sums[h][beam].store(to);
       }
   }
 };
@@ -103,7 +103,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void kernel(
   const u32 first_beam = blockIdx.x % BEAM_TILES * TILE_BEAMS;
   voltages += batch.item(0, item) * SAMPLES * VOLTAGE_POLS * ANTENNAS;
   weights += (batch.item(1, item) * BEAMS + first_beam) * WEIGHT_POLS * ANTENNAS;
-  result += u64(item) * BEAMS * (EACH_ROW ? SAMPLES : SPANS) * (DETECTOR == VOLTAGE ? 2 * POLS : PRODUCTS);
+  result += u64(item) * BEAMS * LENGTH * FLOATS;
 
   auto weight_set = [&](int set) {
     return [=](u32 column, bool& valid) {

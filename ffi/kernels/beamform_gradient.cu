@@ -19,9 +19,34 @@ constexpr u32 ROW_TILES = ceil_div(ROWS, THREADS / 2), ANTENNA_TILES = CHUNKS / 
 constexpr int NEEDED = DETECTOR == COHERENCY ? 2 : DETECTOR == POWER, STAGED = DETECTOR == COHERENCY ? COLUMN_POLS : 1;
 using Tile = Columns<Column, TILE_COLUMNS>;
 
+// A thread's own pieces of the first STASHED chunks of its rows, in shared memory. Other chunks are split again and again.
+struct Stash {
+  uint4* mine;
+
+  DEVICE uint4& at(int index, int i) const { return mine[(index * PIECES * STEPS + i) * THREADS]; }
+
+  DEVICE void put(const Rows<float2>::Pieces& a, int index) const {
+#pragma unroll
+    for (int i = 0; i < PIECES * STEPS; ++i) {
+      const u32* r = a[i / STEPS][i % STEPS];
+      at(index, i) = {r[0], r[1], r[2], r[3]};
+    }
+  }
+
+  DEVICE void get(Rows<float2>::Pieces& a, int index) const {
+#pragma unroll
+    for (int i = 0; i < PIECES * STEPS; ++i) {
+      const uint4 words = at(index, i);
+      u32* r = a[i / STEPS][i % STEPS];
+      r[0] = words.x, r[1] = words.y, r[2] = words.z, r[3] = words.w;
+    }
+  }
+};
+
 // z of one beam and sample, from y of its own pol and of the other.
 DEVICE float2 steepest(const float* cotangent, u32 beam, u32 sample, int pol, float2 own, float2 other) {
-  const u64 index = u64(beam) * WINDOWS + sample / INTEGRATE;
+  // Rows and columns past the end are zeros, so any cotangent will do for them.
+  const u64 index = u64(min(beam, BEAMS - 1)) * WINDOWS + min(sample / INTEGRATE, WINDOWS - 1);
   if constexpr (DETECTOR == VOLTAGE) {
     const float2 c = __ldg((const float2*)cotangent + index * POLS + pol);
     return {c.x, -c.y};
@@ -46,17 +71,28 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
   cotangent += batch.item(2, item) * BEAMS * WINDOWS * (DETECTOR == VOLTAGE ? 2 * POLS : PRODUCTS);
   result += ((u64(item) * PARTS + part) * ROWS + row) * POLS * ANTENNAS + pol * ANTENNAS;
 
+  // Chunk number `index` of the rows, counted over their own pol and then the other.
+  auto split_rows = [&](Rows<float2>::Pieces& a, u32 index) {
+    Rows<float2> loaded;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float2* from = rows + (8 * h * ROW_POLS + (pol ^ index / CHUNKS) % ROW_POLS) * ANTENNAS;
+      loaded.load(h, from, index % CHUNKS, row + 8 * h < ROWS);
+    }
+    loaded.split(a);
+  };
+  Stash stash{(uint4*)(tiles + STAGED * CHUNKS * Tile::BYTES) + threadIdx.x};
+#pragma unroll 1
+  for (int index = 0; index < STASHED; ++index) {
+    Rows<float2>::Pieces a;
+    split_rows(a, index);
+    stash.put(a, index);
+  }
+
   float totals[OWN_CHUNKS][8 * STEPS] = {};
 #pragma unroll 1
-  for (u32 first = part * TILE_COLUMNS; first < COLUMNS; first += PARTS * TILE_COLUMNS) {
-    Rows<float2> loaded;
-    auto load_rows = [&](int n, int chunk) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h)
-        loaded.load(h, rows + (8 * h * ROW_POLS + (pol ^ n) % ROW_POLS) * ANTENNAS, chunk, row + 8 * h < ROWS);
-    };
-    if constexpr (NEEDED > 0) load_rows(0, 0);
-
+  for (u32 tile = part; tile < ceil_div(COLUMNS, TILE_COLUMNS); tile += PARTS) {
+    const u32 first = tile * TILE_COLUMNS;
     __syncthreads();
 #pragma unroll 1
     for (int n = 0; n < STAGED; ++n)
@@ -65,27 +101,29 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
         return columns + (u64(first + column) * COLUMN_POLS + (pol ^ n) % COLUMN_POLS) * ANTENNAS;
       });
     sync_columns();
+    if (const u32 next = first + PARTS * TILE_COLUMNS + threadIdx.x / 4 % TILE_COLUMNS; next < COLUMNS)
+      prefetch(columns + (u64(next) * COLUMN_POLS + pol % COLUMN_POLS) * ANTENNAS + q * ANTENNAS / 4);
 
     float y[2][TILE_COLUMNS] = {};
 #pragma unroll
     for (int n = 0; n < NEEDED; ++n)
-#pragma unroll 1
+#pragma unroll(CHUNKS == 2 ? 2 : 1)
       for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         Rows<float2>::Pieces a;
-        loaded.split(a);
-        if (chunk + 1 < CHUNKS) load_rows(n, chunk + 1);
-        else if (n + 1 < NEEDED) load_rows(n + 1, 0);
+        const int index = n % ROW_POLS * CHUNKS + chunk;
+        if (index < STASHED) stash.get(a, index);
+        else split_rows(a, index);
         float partial[TILE_COLUMNS];
         Tile::multiply(partial, a, shared_address(tiles) + (n % STAGED * CHUNKS + chunk) * Tile::BYTES);
         finish(partial);
-        add_to(y[n], partial);
+#pragma unroll
+        for (int r = 0; r < TILE_COLUMNS; ++r) y[n][r] = chunk ? y[n][r] + partial[r] : partial[r];
       }
 
     u32 z[PIECES][TILE_COLUMNS / 8][4];
 #pragma unroll
     for (int r = 0; r < TILE_COLUMNS / 2; ++r) {
-      // Rows and columns past the end are zeros, so any cotangent will do for them.
-      const u32 i = min(row + r % 2 * 8, ROWS - 1), j = min(first + r / 2 * 4 + q, COLUMNS - 1);
+      const u32 i = row + r % 2 * 8, j = first + r / 2 * 4 + q;
       const float2 own = {y[0][2 * r], y[0][2 * r + 1]}, other = {y[1][2 * r], y[1][2 * r + 1]};
       float2 value = steepest(cotangent, FOR_WEIGHTS ? i : j, FOR_WEIGHTS ? j : i, pol, own, other);
 #pragma unroll

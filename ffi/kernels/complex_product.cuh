@@ -29,6 +29,14 @@ DEVICE u32 add_bf16(u32 a, u32 b) {
   return a;
 }
 
+// (value & mask) | bits in one instruction, which the compiler does not find for two constants.
+DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(value) : "r"(mask), "r"(bits));
+  return value;
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // Takes the leading bfloat16 piece off both parts of `value`.
 DEVICE u32 take_piece(float2& value) {
   const u32 piece = round_to_bf16(value);
@@ -81,15 +89,16 @@ struct Pair<char2> {
   // An int8 is 128 plus its low seven bits, less 128 or 256 by its sign bit. Both are exact in bfloat16.
   DEVICE u32 take(int e) const {
     const u32 spread = __byte_perm(bytes, 0, e ? 0x4342 : 0x4140);
-    return add_bf16((spread & 0x007F007F) | 0x43004300, (spread & 0x00800080) | 0xC300C300);
+    return add_bf16(mask_and_set(spread, 0x007F007F, 0x43004300), mask_and_set(spread, 0x00800080, 0xC300C300));
   }
 };
 
-// Loads COUNT pairs of `row` from `antenna` on. Antennas past the last, and rows that are not `valid`, are zeros.
+// Loads COUNT pairs of `row` from antenna `first + offset` on; a constant offset costs no address arithmetic.
+// Antennas past the last, and rows that are not `valid`, are zeros.
 template <int COUNT, typename Complex>
-DEVICE void load_pairs(Pair<Complex>* to, const Complex* row, int antenna, bool valid) {
-  const int available = ANTENNAS == 8 * STEPS * CHUNKS ? 2 : ANTENNAS - antenna;
-  Pair<Complex>::template load<COUNT>(to, row + antenna, valid ? available : 0);
+DEVICE void load_pairs(Pair<Complex>* to, const Complex* row, int first, int offset, bool valid) {
+  const int available = ANTENNAS == 8 * STEPS * CHUNKS ? 2 : ANTENNAS - first - offset;
+  Pair<Complex>::template load<COUNT>(to, row + first + offset, valid ? available : 0);
 }
 
 // One chunk of a thread's rows g and g + 8.
@@ -99,9 +108,9 @@ struct Rows {
   Pair<Complex> pairs[2][STEPS];
 
   DEVICE void load(int h, const Complex* row, int chunk, bool valid) {
+    const int first = 8 * STEPS * chunk + antenna_at(0, threadIdx.x % 4);
 #pragma unroll
-    for (int step = 0; step < STEPS; step += RUN)
-      load_pairs<RUN>(pairs[h] + step, row, 8 * STEPS * chunk + antenna_at(step, threadIdx.x % 4), valid);
+    for (int step = 0; step < STEPS; step += RUN) load_pairs<RUN>(pairs[h] + step, row, first, antenna_at(step, 0), valid);
   }
 
   DEVICE void split(Pieces& a) {
@@ -131,23 +140,26 @@ struct Columns {
       const u32 column = task / (4 * ALL_STEPS) * 4 + task % 4, step = task / 4 % ALL_STEPS;
       bool valid;
       const Complex* from = source(column, valid);
+      const int antenna = 8 * STEPS * first + antenna_at(step, 0);
       Pair<Complex> pairs[4];
 #pragma unroll
-      for (int q = 0; q < 4; ++q) load_pairs<1>(pairs + q, from, 8 * STEPS * first + antenna_at(step, q), valid);
+      for (int q = 0; q < 4; ++q) load_pairs<1>(pairs + q, from, antenna, antenna_at(0, q), valid);
+      // Half of the lanes store a pair of real columns in reverse order, so that the two halves use different banks.
+      const u32 reverse = task / 4 % 2, select[2] = {reverse ? 0x1032u : 0x7654u, reverse ? 0x7654u : 0x1032u};
       char* to = tiles + step / STEPS * BYTES + step % STEPS * 2 * SLAB + 32 * column;
 #pragma unroll
       for (int e = 0; e < 2; ++e)
 #pragma unroll
         for (int i = 0; i < PIECES_OF<Complex>; ++i) {
-          u32 real[4], imaginary[4];
+          u32 both[2][4];
 #pragma unroll
           for (int q = 0; q < 4; ++q) {
-            const u32 piece = pairs[q].take(e);
-            real[q] = piece ^ 0x80000000, imaginary[q] = __byte_perm(piece, 0, 0x1032);
+            const u32 piece = pairs[q].take(e), conjugate = piece ^ 0x80000000;
+            both[0][q] = __byte_perm(piece, conjugate, select[0]), both[1][q] = __byte_perm(piece, conjugate, select[1]);
           }
-          uint4* both = (uint4*)(to + i * PIECE + e * SLAB);
-          both[0] = {real[0], real[1], real[2], real[3]};
-          both[1] = {imaginary[0], imaginary[1], imaginary[2], imaginary[3]};
+#pragma unroll
+          for (int n = 0; n < 2; ++n)
+            *(uint4*)(to + 16 * (n ^ reverse) + i * PIECE + e * SLAB) = {both[n][0], both[n][1], both[n][2], both[n][3]};
         }
     }
   }

@@ -1,0 +1,146 @@
+"""Beamformers with a complex64 operand, and their gradients, against NumPy in float64."""
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdsp
+from operations.beamform import TOLERANCE, beams
+from operations.beamform_float import detected, function, operand
+from support import as_complex, assert_close, complex64
+
+F, I8 = "complex64", "int8"
+
+# The detector and its window; the voltages' dtype, samples and pols; the weights' dtype, beams and pols; antennas.
+CASES = [
+    ("coherency", 40, F, 440, 1, F, 33, 2, 38),
+    ("coherency", 3, F, 201, 2, F, 5, 1, 61),
+    ("coherency", 1, I8, 1001, 2, F, 5, 2, 33),
+    ("coherency", 80, F, 160, 2, I8, 70, 2, 64),
+    ("coherency", 7, I8, 7, 1, F, 33, 2, 1000),
+    ("power", 16, I8, 1120, 2, F, 130, 2, 64),
+    ("power", 1001, I8, 1001, 2, F, 1, 2, 129),
+    ("power", 1, F, 1, 1, F, 1, 1, 1),
+    ("power", 1, F, 7, 3, I8, 33, 3, 3),
+    ("power", 5, F, 335, 2, F, 70, 2, 300),
+    ("power", 70000, F, 140000, 1, F, 2, 2, 2),
+    ("voltage", 1, F, 131, 2, F, 33, 2, 40),
+    ("voltage", 1, I8, 70, 1, F, 5, 3, 44),
+    ("voltage", 1, F, 65, 2, I8, 70, 1, 300),
+]
+cases = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+
+
+def operands(rng, case):
+    _, _, x_dtype, samples, x_pols, w_dtype, count, w_pols, antennas = case
+    return operand(rng, x_dtype, 2, samples, x_pols, antennas), operand(rng, w_dtype, 2, count, w_pols, antennas)
+
+
+def skip_unless_served(implementation, x, w):
+    if implementation in ("cuda_simt", "pallas") and x.dtype != w.dtype:
+        pytest.skip("the implementation does not serve mixed dtypes")
+
+
+def cotangents(detector, integrate, x, w, cotangent):
+    """Those of the voltages and the weights: the chain rule through the beams, written out in complex128."""
+    y, c = beams(x, w), np.repeat(cotangent, integrate, axis=2)
+    if detector == "power":
+        c = 2 * c[..., None] * y.conj()
+    elif detector == "coherency":
+        cross = c[..., 2] - 1j * c[..., 3]
+        c = 2 * c[..., :2] * y.conj() + np.stack([cross, cross.conj()], -1) * y[..., ::-1].conj()
+    x, w = as_complex(x), as_complex(w)
+    per_pol = np.einsum("fbtp,fbpa->ftpa", c, w), np.einsum("fbtp,ftpa->fbpa", c, x)
+    return [g.sum(2, keepdims=True) if z.shape[2] == 1 else g for g, z in zip(per_pol, (x, w), strict=True)]
+
+
+@cases
+def test_sizes_and_windows(case, implementation, rng):
+    x, w = operands(rng, case)
+    skip_unless_served(implementation, x, w)
+    assert_close(function(*case[:2], implementation=implementation)(x, w), detected(*case[:2], x, w), TOLERANCE)
+
+
+@cases
+def test_gradients(case, implementation, rng):
+    if implementation in ("cuda_simt", "pallas"):
+        pytest.skip("its gradient is the default's")
+    x, w = operands(rng, case)
+    average = case[0] != "voltage" and case[1] % 2 == 0
+    forward = function(*case[:2], implementation=implementation, **({"average": True} if average else {}))
+    like = jax.eval_shape(forward, x, w)
+    cotangent = complex64(rng, *like.shape) if case[0] == "voltage" else rng.standard_normal(like.shape, np.float32)
+    pulled = jax.jit(lambda x, w, cotangent: jax.vjp(forward, x, w)[1](cotangent))(x, w, cotangent)
+    expected = cotangents(*case[:2], x, w, cotangent)
+    for primal, got, wanted in zip((x, w), pulled, expected, strict=True):
+        if primal.dtype != np.int8:
+            assert_close(got, wanted / (case[1] if average else 1), 2 * TOLERANCE)
+
+
+@hypothesis.given(
+    detector=st.sampled_from(["power", "coherency"]),
+    dtypes=st.sampled_from([(F, F), (I8, F), (F, I8)]),
+    pols=st.sampled_from([(1, 2), (2, 2), (2, 1)]),
+    sizes=st.tuples(st.integers(1, 90), st.integers(1, 20), st.integers(1, 80), st.integers(1, 150)),
+)
+@pytest.mark.gpu
+def test_any_shape_by_default(detector, dtypes, pols, sizes):
+    integrate, windows, count, antennas = sizes
+    case = (detector, integrate, dtypes[0], integrate * windows, pols[0], dtypes[1], count, pols[1], antennas)
+    x, w = operands(np.random.default_rng(sizes), case)
+    assert_close(function(detector, integrate)(x, w), detected(detector, integrate, x, w), TOLERANCE)
+
+
+def test_antennas_of_very_different_levels(implementation, rng):
+    """Weights that undo gains of 1e-15 to 1e15, and that flag an antenna at 1e30. No shared scale could serve."""
+    levels = np.float32(10.0 ** rng.integers(-15, 16, 40))
+    x, w = complex64(rng, 24, 2, 40) * levels, complex64(rng, 5, 2, 40) / levels
+    x[..., 7], w[..., 7] = 1e30, 0
+    assert_close(jaxdsp.beamform(x, w, implementation=implementation), beams(x, w), TOLERANCE)
+
+
+def test_nan_stays_in_its_window_and_beam(implementation, rng):
+    x, w = complex64(rng, 60, 2, 13), complex64(rng, 6, 2, 13)
+    x[24, 0, 0], w[2, 1, 12] = np.nan, np.nan
+    power = jaxdsp.beamform_power(x, w, integrate=3, implementation=implementation)
+    np.testing.assert_array_equal(np.isnan(power), (np.arange(6) == 2)[:, None] | (np.arange(20) == 8))
+
+
+def test_a_coherent_sum_does_not_drift(implementation, rng):
+    """Tensor cores round toward zero, which adds up when all 2,000 products have the same sign."""
+    x, w = (rng.uniform(1, 2, (n, 1, 2000)).astype(np.complex64) for n in (16, 8))
+    assert_close(jaxdsp.beamform(x, w, implementation=implementation), beams(x, w), TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("precision", "least", "most"), [("highest", 0, 4e-7), ("high", 1e-6, 1e-5), ("default", 1e-3, 4e-3)]
+)
+@pytest.mark.parametrize("dtype", [F, I8])
+def test_precision(precision, least, most, dtype, implementation, rng):
+    x, w = operand(rng, dtype, 64, 2, 64), complex64(rng, 16, 2, 64)
+    skip_unless_served(implementation, x, w)
+    y = np.asarray(jaxdsp.beamform(x, w, precision=precision, implementation=implementation))
+    error = np.linalg.norm(y - beams(x, w)) / np.linalg.norm(y)
+    assert least <= error <= most if implementation == "cuda" else error <= 4e-7
+
+
+@pytest.mark.gpu
+def test_many_channels_with_shared_weights(implementation, rng):
+    x, w = complex64(rng, 70000, 2, 1, 3), complex64(rng, 2, 2, 3)
+    coherency = jaxdsp.beamform_coherency(x, w, integrate=2, implementation=implementation)
+    assert_close(coherency, detected("coherency", 2, x, w), TOLERANCE)
+
+
+@pytest.mark.large
+def test_more_than_two_billion_elements(rng):
+    """One item's voltages, and its beams' power, each pass 2^31 elements."""
+    period, repeats = operand(rng, I8, 1021, 2, 32), 34000
+    x, w = jnp.tile(jnp.asarray(period), (repeats, 1, 1, 1)), complex64(rng, 64, 2, 32)
+    assert min(x.size // 2, len(x) * len(w)) > 2**31
+    assert_close(jaxdsp.beamform_power(x, w)[:, -1021:], detected("power", 1, period, w), TOLERANCE)
+    gradient = jax.grad(lambda w, x: jaxdsp.beamform_power(x, w, integrate=1021).sum())(w, x)
+    expected = cotangents("power", 1021, period[None], w[None], np.full((1, 64, 1), repeats))[1][0]
+    assert_close(gradient, expected, 2 * TOLERANCE)
