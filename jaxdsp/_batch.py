@@ -1,5 +1,6 @@
 """Batch axes: how operands' leading axes broadcast and are sharded, and how a function of one item maps over them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,22 @@ def reshape_items(x: jax.Array, rank: int, shape: Sequence[int]) -> jax.Array:
     aval = jax.typeof(x)
     sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*batch_spec([aval], rank)))
     return jnp.reshape(x, (*x.shape[:rank], *shape), out_sharding=sharding if any(aval.sharding.spec) else None)
+
+
+def by_row_shards(function: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> jax.Array:
+    """`function(matrix)`, for a function that takes batch axes and whose rows do not affect each other.
+
+    No item is ever sharded. So that each device can keep its own rows, they become an item of their own.
+    """
+    sharding, rows = jax.typeof(matrix).sharding, len(matrix)
+    if sharding.spec and sharding.spec[0]:
+        shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[0]))
+    else:
+        shards = math.gcd(rows, 1 if sharding.mesh.empty else sharding.mesh.size)
+    if shards == 1 or rows == 0:
+        return function(matrix)
+    result = function(matrix.reshape(shards, rows // shards, matrix.shape[1]))
+    return result.reshape(rows, result.shape[2])
 
 
 def map_items(function: Callable[..., Any], operands: Sequence[jax.Array], rank: int) -> Any:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from . import _checks as checks
-from ._batch import align
+from ._batch import align, by_row_shards
 from ._binary_product import (
     as_signs,
     as_words,
@@ -54,8 +54,14 @@ def xnor_matmul(
     check_words("b_words", b, -2, "length", length)
     check_terms(length)
     given = check_thresholds(thresholds, b.shape[-1])
-    checks.batches(a_words=a.shape[:-2], b_words=b.shape[:-2], **({"thresholds": given[0].shape[:-1]} if given else {}))
-    return MATMUL(a, b, *given, ranks=(2, 2, 1)[: 2 + len(given)], implementation=implementation, length=length)
+    batch = checks.batches(
+        a_words=a.shape[:-2], b_words=b.shape[:-2], **({"thresholds": given[0].shape[:-1]} if given else {})
+    )
+
+    def multiply(a: jax.Array) -> jax.Array:
+        return MATMUL(a, b, *given, ranks=(2, 2, 1)[: 2 + len(given)], implementation=implementation, length=length)
+
+    return multiply(a) if batch else by_row_shards(multiply, a)
 
 
 @functools.partial(jax.jit, static_argnames=("surrogate", "precision", "implementation"))
@@ -81,19 +87,22 @@ def binary_matmul(
     a, b = signed_numbers("a", a), signed_numbers("b", b)
     checks.axes("a", a, ("M", "K"))
     checks.axes("b", b, ("K", "N"))
-    checks.batches(a=a.shape[:-2], b=b.shape[:-2])
+    batch = checks.batches(a=a.shape[:-2], b=b.shape[:-2])
     length = a.shape[-1]
     if b.shape[-2] != length:
         raise ValueError(f"b has shape {b.shape}, but needs {length} rows to go with a of shape {a.shape}")
     check_terms(length)
 
     def ordinary(*signs: jax.Array) -> jax.Array:
-        rank = max(a.ndim, b.ndim)
+        rank = max(x.ndim for x in signs)
         batched = [lax.expand_dims(x, range(rank - x.ndim)) for x in signs]
         return jnp.matmul(*align(batched, rank - 2), precision=precision)
 
-    fast = functools.partial(MATMUL, ranks=(2, 2), implementation=implementation, length=length)
-    return differentiable(fast, ordinary, a, b, surrogate)
+    def multiply(a: jax.Array) -> jax.Array:
+        fast = functools.partial(MATMUL, ranks=(2, 2), implementation=implementation, length=length)
+        return differentiable(fast, ordinary, a, b, surrogate)
+
+    return multiply(a) if batch else by_row_shards(multiply, a)
 
 
 # Each implementation takes both operands as numbers, or both as words and then perhaps thresholds.

@@ -1,4 +1,7 @@
 import functools
+import re
+import runpy
+from pathlib import Path
 
 import binary_oracle as oracle
 import jax
@@ -8,13 +11,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdsp
+from support import assert_close
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 import optax  # noqa: E402
-import orbax.checkpoint as ocp  # noqa: E402
 
 from jaxdsp import nn  # noqa: E402
+
+ROOT = Path(__file__).parents[1]
 
 
 def normal(*shape, seed=0):
@@ -178,18 +183,28 @@ def test_half_precision_freezes_exactly():
     check_frozen(nnx.Sequential(first, norm(40, dtype=jnp.bfloat16), last), normal(64, 600))
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_training_and_inference_are_data_parallel(kind):
+    model = nnx.Sequential(conv(3, 8, (2, 2)), norm(8), nn.MaxPool((2, 2)), nn.Flatten(), linear(2 * 2 * 8, 5))
+    frozen, x = nn.freeze(model), normal(8, 4, 4, 3)
+    model.eval()
+
+    @jax.jit
+    def step(model, frozen, x):
+        return jax.grad(lambda model: (model(x) ** 2).mean())(model), frozen(x)
+
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType[kind],), devices=jax.devices("cpu"))
+    placed = jax.device_put((model, frozen, x), tuple(jax.NamedSharding(mesh, jax.P(*s)) for s in ((), (), ("data",))))
+    with jax.set_mesh(mesh):
+        compiled = step.lower(*placed).compile()
+    assert "all-gather" not in compiled.as_text()
+    with jax.default_matmul_precision("highest"):
+        assert_close(compiled(*placed), step(model, frozen, x), 1e-5)
+
+
 def test_frozen_weights_take_a_32nd():
     frozen = nn.freeze(linear(256, 64, use_bias=False))
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(frozen)) == 256 * 64 * 4 // 32
-
-
-def test_orbax_restores_a_frozen_model(tmp_path):
-    frozen, x = nn.freeze(perceptron()), normal(200, 50)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "frozen", frozen)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "frozen", jax.eval_shape(lambda: nn.freeze(perceptron())))
-    assert_array_equal(run(restored, x), run(frozen, x))
 
 
 def clip_for_another_model():
@@ -213,3 +228,22 @@ def clip_for_another_model():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_manual_s_network_is_saved_and_restored_by_orbax(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/binary.md").read_text(), re.DOTALL)[1]
+    names = {"images": normal(2, 32, 32, 3), "path": tmp_path / "frozen"}
+    exec(code, names)
+    assert_array_equal(run(names["restored"], names["images"]), names["scores"])
+
+
+def test_the_example_reaches_96_percent_on_digits(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("matplotlib")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr("sys.argv", ["binary_network.py", "--output", str(tmp_path / "curve.png")])
+    runpy.run_path(str(ROOT / "examples/binary_network.py"), run_name="__main__")
+    accuracy, changed = re.search(r"frozen: test accuracy (.*)%, with (\d+) ", capsys.readouterr().out).groups()
+    assert float(accuracy) >= 96
+    assert changed == "0"
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")

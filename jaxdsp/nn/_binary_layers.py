@@ -148,8 +148,8 @@ class BinaryConv(BinaryLayer, nnx.Conv):
 
     def packed_sums(self, inputs: jax.Array, kernel: jax.Array, thresholds: jax.Array | None) -> jax.Array:
         x, window = self._window(inputs)
-        options = {"channels": self.in_features, "pad_value": self.pad_value, "implementation": self.implementation}
-        return xnor_conv(x, kernel, thresholds=thresholds, **window, **options)
+        window |= {"pad_value": self.pad_value, "implementation": self.implementation}
+        return xnor_conv(x, kernel, channels=self.in_features, thresholds=thresholds, **window)
 
     def _window(self, x: jax.Array) -> tuple[jax.Array, dict[str, Any]]:
         """The input and the keywords that place the kernel. Padding that copies pixels is done here."""
