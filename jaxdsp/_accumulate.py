@@ -44,7 +44,7 @@ class Accumulator:
     def visibilities(self) -> jax.Array:
         """The complex sums, rounded once."""
         if not isinstance(self.sums, Wide):
-            return self.sums[0] + self.sums[1]
+            return self.sums[0]
         pairs = self.sums.to_float32()
         return jax.lax.complex(pairs[..., 0], pairs[..., 1])
 
@@ -99,10 +99,10 @@ def accumulate(
     if isinstance(state.sums, Wide):
         sums = state.sums.plus(_exact(x, implementation))
     else:
-        (total, error), term = state.sums, correlate(x, implementation=implementation)
+        total, term = state.sums[0], state.sums[1] + correlate(x, implementation=implementation)
         new = total + term
         added = new - total
-        sums = new, error + ((total - (new - added)) + (term - added))  # Knuth's two-sum.
+        sums = new, (total - (new - added)) + (term - added)  # Knuth's two-sum.
     return Accumulator(sums, state.samples.plus(_counts(mask, shape[-3], implementation)))
 
 

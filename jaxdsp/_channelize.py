@@ -100,6 +100,8 @@ def channelize(
         x = _checks.complex_array("samples", samples, _checks.VOLTAGE_AXES)
     if state is not None and not isinstance(state, ChannelizerState):
         raise TypeError(f"state is a {type(state).__name__}, but must be None or the state from the last call")
+    if dither is not None and not hasattr(dither, "dtype"):
+        raise TypeError(f"dither is {dither!r}, but must be None or a key such as jax.random.key(0)")
     max_delay, delay_parts = _split_delays(delays, max_delay, state)
     named = {"phases": phases, "gains": gains, "valid": valid}
     results = _channelize(

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from . import _checks
+
 
 @functools.partial(jax.jit, static_argnames="real_first")
 def unpack_4bit(packed: ArrayLike, *, real_first: bool = True) -> jax.Array:
@@ -18,9 +20,6 @@ def unpack_4bit(packed: ArrayLike, *, real_first: bool = True) -> jax.Array:
     Returns:
         int8 `(..., 2)`.
     """
-    packed = jnp.asarray(packed)
-    if packed.dtype not in (jnp.uint8, jnp.int8):
-        raise TypeError(f"packed has dtype {packed.dtype}, but needs uint8 or int8")
-    signed = packed.view(jnp.int8)
+    signed = _checks.typed("packed", packed, jnp.uint8, jnp.int8).view(jnp.int8)
     high, low = signed >> 4, (signed << 4) >> 4
     return jnp.stack((high, low) if real_first else (low, high), axis=-1)

@@ -1,0 +1,251 @@
+"""The antenna table: a CSV file of positions, with optional names, cable delays and flags."""
+
+import csv
+import functools
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._header import FileError, PathLike, warn
+from ._observation import Observation
+
+MAX_BYTES = 2**24
+SEPARATORS = (",", ";", "\t", "|", " ")
+AXES = ("east", "north", "up")
+SPELLINGS = {
+    "east": "east e easting",
+    "north": "north n northing",
+    "up": "up u height",
+    "name": "name antenna ant antennaname antname station stand id antennaid number",
+    "delay": "delay cabledelay",
+    "delay_x": "delayx xdelay cabledelayx",
+    "delay_y": "delayy ydelay cabledelayy",
+    "flagged": "flagged flag bad",
+}
+COLUMNS = {spelling: column for column, spellings in SPELLINGS.items() for spelling in spellings.split()}
+METRES = {"": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0, "ft": 0.3048}
+METRES |= dict.fromkeys(("m", "metres", "meters"), 1.0)
+SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ns": 1e-9, "ps": 1e-12}
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# Numbers with marks between their thousands, by their decimal mark.
+GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([\s'{other}]\d{{3}})+([{mark}]\d*)?") for mark, other in (".,", ",.")
+}
+TRUTHS = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n", ""), False)
+
+
+class Site(NamedTuple):
+    """The origin of antenna positions: geodetic degrees (east is positive), and metres above the WGS84 ellipsoid."""
+
+    latitude: float
+    longitude: float
+    height: float
+
+
+@dataclass(frozen=True, eq=False)
+class Antennas:
+    """An array's antennas, in the order of the voltages' antenna axis.
+
+    Attributes:
+        positions: metres east, north and up, `(antenna, 3)`.
+        delays: seconds by which each signal path is late, `(2, antenna)` for the two polarisations.
+        flagged: which antennas to leave out, `(antenna,)`.
+    """
+
+    names: tuple[str, ...]
+    positions: NDArray[np.float64]
+    delays: NDArray[np.float64]
+    flagged: NDArray[np.bool_]
+
+    @classmethod
+    def at(cls, positions: NDArray[np.float64]) -> "Antennas":
+        """Numbered antennas with no delays and no flags."""
+        count = len(positions)
+        return cls(tuple(map(str, range(count))), np.asarray(positions), np.zeros((2, count)), np.zeros(count, bool))
+
+    def require(self, observation: Observation) -> None:
+        if len(self.names) != observation.antennas:
+            raise ValueError(f"antennas has {len(self.names)} rows, but the observation has {observation.antennas}")
+
+    def take(self, rows: list[int]) -> "Antennas":
+        return Antennas(
+            tuple(self.names[i] for i in rows), self.positions[rows], self.delays[:, rows], self.flagged[rows]
+        )
+
+
+class Column(NamedTuple):
+    place: int
+    title: str
+    unit: str
+
+
+def read_antennas(path: PathLike, observation: Observation | None = None) -> Antennas:
+    """Read a table with the columns east, north and up, and optionally name, delay (or delay_x, delay_y) and flagged.
+
+    Args:
+        observation: if given, the rows are matched to its antennas: by name where it names them, otherwise in order.
+
+    Raises:
+        FileError: naming the line and the value that cannot be read without guessing.
+    """
+    path = Path(path)
+    if path.stat().st_size > MAX_BYTES:
+        raise FileError(path, f"it has more than {MAX_BYTES} bytes, which is too large for an antenna table")
+    try:
+        antennas = _Table(path, path.read_text(encoding="utf-8-sig").splitlines()).antennas()
+    except UnicodeDecodeError:
+        raise FileError(path, "it is not UTF-8 text; save it as CSV UTF-8") from None
+    except csv.Error as error:
+        raise FileError(path, f"it is not CSV: {error}") from None
+    return antennas if observation is None else _matched(path, antennas, observation)
+
+
+def _matched(path: Path, antennas: Antennas, observation: Observation) -> Antennas:
+    rows = {name.casefold(): row for row, name in enumerate(antennas.names)}
+    wanted = [name.casefold() for name in observation.antenna_names]
+    if len(wanted) == observation.antennas:
+        # The Allen Telescope Array appends the letter of the tuning to each name.
+        for names in (wanted, [name[:-1] for name in wanted]):
+            if len(rows.keys() & names) == len(names):
+                return antennas.take([rows[name] for name in names])
+        unknown = next((name for name in observation.antenna_names if name.casefold() not in rows), "")
+        if any(name in rows for name in wanted):
+            raise FileError(path, f"it has no antenna {unknown!r}, which the recording has")
+        warn(path, f"it has none of the recording's antenna names, such as {unknown!r}; taking its rows in order")
+    if len(antennas.names) != observation.antennas:
+        raise FileError(path, f"it has {len(antennas.names)} antennas, but the recording has {observation.antennas}")
+    return antennas
+
+
+def _columns(cells: list[str]) -> list[tuple[str, Column]]:
+    """The cells of a header that name a known column, as in `East (m)` or `delay_x_ns`."""
+    found = []
+    for place, title in enumerate(cells):
+        words = re.findall(r"[^\W_]+", title.casefold())
+        whole, stem = "".join(words), "".join(words[:-1])
+        if whole in COLUMNS:
+            found.append((COLUMNS[whole], Column(place, title, "")))
+        elif stem in COLUMNS and words[-1] in METRES | SECONDS:
+            found.append((COLUMNS[stem], Column(place, title, words[-1])))
+    return found
+
+
+def _split(line: str, separator: str) -> list[str]:
+    line = " ".join(line.split()) if separator == " " else line
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+class _Table:
+    """The rows below the first line that names east, north and up, split as that line is."""
+
+    def __init__(self, path: Path, lines: list[str]) -> None:
+        self.path = path
+        start, self.separator, titles = self._header(lines)
+        self.columns: dict[str, Column] = {}
+        for key, column in _columns(titles):
+            if self.columns.setdefault(key, column) != column and key != "name":
+                raise self._error(start, f"both {self.columns[key].title!r} and {column.title!r} give the {key}")
+        if names := [column for key, column in _columns(titles) if key == "name" and "name" in column.title.lower()]:
+            self.columns["name"] = names[0]
+        used = {column.place for _, column in _columns(titles)}
+        if ignored := [title for place, title in enumerate(titles) if title and place not in used]:
+            warn(path, f"ignoring the columns {', '.join(map(repr, ignored))}")
+
+        self.rows: list[tuple[int, list[str]]] = []
+        for number, line in enumerate(lines[start:], start + 1):
+            cells = _split(line, self.separator)
+            if not any(cells) or cells == titles or (cells[0].startswith("#") and not self._is_antenna(cells)):
+                continue
+            if any(cells[len(titles) :]):
+                cause = (
+                    f"it has {len(cells)} cells, but the header has {len(titles)}; quote cells that hold the separator"
+                )
+                raise self._error(number, cause)
+            self.rows.append((number, cells + [""] * (len(titles) - len(cells))))
+        if not self.rows:
+            raise FileError(path, "it has no rows below its header")
+
+    def _header(self, lines: list[str]) -> tuple[int, str, list[str]]:
+        for number, line in enumerate(lines[:100], 1):
+            for separator in SEPARATORS:
+                titles = _split(line, separator)
+                titles = titles[1:] if separator == " " and titles[:1] == ["#"] else titles
+                if self._is_header(titles, separator):
+                    return number, separator, titles
+        raise FileError(self.path, "no line names the columns east, north and up (metres from the site), in UTF-8 text")
+
+    @staticmethod
+    def _is_header(titles: list[str], separator: str) -> bool:
+        keys = [key for key, _ in _columns(titles)]
+        # A title such as "Positions east, north, up" is no header.
+        return set(AXES) <= set(keys) and (separator != " " or not any("," in title for title in titles))
+
+    def _is_antenna(self, cells: list[str]) -> bool:
+        """Whether a row that starts with # is an antenna named like `#3`, rather than a comment."""
+        return bool(re.fullmatch(r"#\d+", cells[0])) and len(cells) > len(AXES)
+
+    def _error(self, line: int, cause: str) -> FileError:
+        return FileError(self.path, f"line {line}: {cause}")
+
+    def antennas(self) -> Antennas:
+        positions = np.stack([self._numbers(self.columns[axis], METRES) for axis in AXES], axis=1)
+        delays = [self.columns.get(key, self.columns.get("delay")) for key in ("delay_x", "delay_y")]
+        seconds = [self._numbers(column, SECONDS) if column else np.zeros(len(self.rows)) for column in delays]
+        return Antennas(self._names(), positions, np.stack(seconds), self._flags())
+
+    def _cells(self, column: Column) -> list[tuple[int, str]]:
+        return [(line, cells[column.place]) for line, cells in self.rows]
+
+    def _numbers(self, column: Column, units: dict[str, float]) -> NDArray[np.float64]:
+        if column.unit not in units:
+            example = "delay_ns" if units is SECONDS else "east_m"
+            raise FileError(self.path, f"the column {column.title!r} needs a unit that suits it, as in {example}")
+        return np.array([self._number(line, column, cell) for line, cell in self._cells(column)]) * units[column.unit]
+
+    def _number(self, line: int, column: Column, cell: str) -> float:
+        text = cell.replace("\N{MINUS SIGN}", "-")
+        if self._decimal_mark is None and "," in text:
+            raise self._error(line, f"the comma in {cell!r} may mark decimals or thousands; write it with a point")
+        if GROUPED[self._decimal_mark or "."].fullmatch(text):
+            text = re.sub(rf"[^-\d{self._decimal_mark or '.'}]", "", text)
+        elif self._decimal_mark == "," and "." in text:
+            raise self._error(line, f"{cell!r} has a decimal point, but other numbers have a decimal comma")
+        if self._decimal_mark == ",":
+            text = text.replace(",", ".")
+        if not NUMBER.fullmatch(text) or not abs(float(text)) < 1e12:
+            raise self._error(line, f"{column.title} is {cell!r}, but needs to be a plain number")
+        return float(text)
+
+    @functools.cached_property
+    def _decimal_mark(self) -> str | None:
+        """What the first number that can be read in only one way uses."""
+        numeric = [column for key, column in self.columns.items() if key not in ("name", "flagged")]
+        for _, cell in itertools.chain.from_iterable(map(self._cells, numeric)):
+            marks = re.findall(r"[.,]", cell)
+            if marks and marks.count(marks[-1]) == 1 and not re.fullmatch(r"\D?[1-9]\d{0,2}[.,]\d{3}", cell):
+                return marks[-1]
+        return None
+
+    def _names(self) -> tuple[str, ...]:
+        if "name" not in self.columns:
+            return tuple(map(str, range(len(self.rows))))
+        lines: dict[str, int] = {}
+        for line, name in self._cells(self.columns["name"]):
+            if not name or lines.setdefault(name, line) != line:
+                raise self._error(line, f"{name!r} is on line {lines[name]} too" if name else "the name is empty")
+        return tuple(lines)
+
+    def _flags(self) -> NDArray[np.bool_]:
+        if "flagged" not in self.columns:
+            return np.zeros(len(self.rows), bool)
+        cells = self._cells(self.columns["flagged"])
+        for line, cell in cells:
+            if cell.casefold() not in TRUTHS:
+                raise self._error(line, f"the flag is {cell!r}, but needs to be 1, 0, true, false, yes, no or empty")
+        return np.array([TRUTHS[cell.casefold()] for _, cell in cells])
