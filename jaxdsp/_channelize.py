@@ -308,7 +308,7 @@ def _factors(
     return factors.reshape(*factors.shape[:-2], math.prod(factors.shape[-2:])).swapaxes(-1, -2)
 
 
-def _cuda(site: Site, *operands: jax.Array, **params: bool) -> Any:
+def _cuda(site: Site, *operands: jax.Array, **params: Any) -> Any:
     return kernels.channelize(site.gpu, site.items, *operands, **params)
 
 

@@ -21,6 +21,7 @@ def read(tmp_path, text, *observation):
         "Positions east, north, up\n\nup\tname\tn\te\n\n0\ta\t0\t0\n\t\t\t\n1\tb\t-3.25\t1250.5\n",
         'Our array,,,\n,,,\n"name","east","north","up",\n a , 0, 0, 0,\n# moved in June\nb,"1,250.5",\u22123.25,1,\n',
         "# name east north up\na   0  0 0\nb\t1.2505e3  -3.25 +1\n",
+        "name,east,north,up\n,(km),(m),(m)\na,0,0,0\nb,1.2505,-3.25,1",
         "sep=;\nantenna;east_km;north_cm;up_mm\na;0;0;0\nb;1.2505;-325;1000\n",
     ],
 )
@@ -28,6 +29,11 @@ def test_tables_as_people_save_them(tmp_path, text):
     antennas = read(tmp_path, text)
     assert antennas.names == ("a", "b")
     np.testing.assert_allclose(antennas.positions, POSITIONS, rtol=1e-15)
+
+
+def test_a_row_of_totals_is_no_antenna(tmp_path):
+    with pytest.warns(io.FileWarning, match="line 3: 'Total'"):
+        assert read(tmp_path, "name,east,north,up\na,1,2,3\nTotal,1,2,3").names == ("a",)
 
 
 def test_delays_flags_and_other_columns(tmp_path):

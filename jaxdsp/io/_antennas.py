@@ -36,6 +36,8 @@ NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([\s'{other}]\d{{3}})+([{mark}]\d*)?") for mark, other in (".,", ",.")
 }
+COMMENT = re.compile(r"#(?!\d+$)")  # An antenna may be named #3.
+SUMMARIES = ("total", "sum", "mean", "average")
 TRUTHS = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n", ""), False)
 
 
@@ -141,54 +143,57 @@ def _split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """The number of the first line that names east, north and up, its separator and its cells."""
+    for number, line in enumerate(lines[:100], 1):
+        for separator in SEPARATORS:
+            titles = _split(line.removeprefix("#"), separator)
+            is_prose = separator == " " and "," in line  # Such as "Positions east, north, up".
+            if set(AXES) <= {key for key, _ in _columns(titles)} and not is_prose:
+                return number, separator, titles
+    raise FileError(path, "no line names the columns east, north and up (metres from the site)")
+
+
 class _Table:
-    """The rows below the first line that names east, north and up, split as that line is."""
+    """The rows below the header, split as it is."""
 
     def __init__(self, path: Path, lines: list[str]) -> None:
         self.path = path
-        start, self.separator, titles = self._header(lines)
-        self.columns: dict[str, Column] = {}
-        for key, column in _columns(titles):
-            if self.columns.setdefault(key, column) != column and key != "name":
-                raise self._error(start, f"both {self.columns[key].title!r} and {column.title!r} give the {key}")
-        if names := [column for key, column in _columns(titles) if key == "name" and "name" in column.title.lower()]:
-            self.columns["name"] = names[0]
-        used = {column.place for _, column in _columns(titles)}
-        if ignored := [title for place, title in enumerate(titles) if title and place not in used]:
-            warn(path, f"ignoring the columns {', '.join(map(repr, ignored))}")
-
+        start, separator, titles = _find_header(path, lines)
+        self.columns = self._known(titles, start)
         self.rows: list[tuple[int, list[str]]] = []
         for number, line in enumerate(lines[start:], start + 1):
-            cells = _split(line, self.separator)
-            if not any(cells) or cells == titles or (cells[0].startswith("#") and not self._is_antenna(cells)):
+            cells = _split(line, separator)
+            if not any(cells) or cells == titles or COMMENT.match(cells[0]):
                 continue
             if any(cells[len(titles) :]):
-                cause = (
-                    f"it has {len(cells)} cells, but the header has {len(titles)}; quote cells that hold the separator"
-                )
-                raise self._error(number, cause)
-            self.rows.append((number, cells + [""] * (len(titles) - len(cells))))
+                raise self._error(number, f"it has {len(cells)} cells, but the header has {len(titles)}")
+            cells += [""] * (len(titles) - len(cells))
+            if cells[0].casefold().rstrip(":") in SUMMARIES:
+                warn(path, f"line {number}: {cells[0]!r} is taken for a summary, not an antenna")
+            elif self.rows or not self._took_units(cells):
+                self.rows.append((number, cells))
         if not self.rows:
             raise FileError(path, "it has no rows below its header")
 
-    def _header(self, lines: list[str]) -> tuple[int, str, list[str]]:
-        for number, line in enumerate(lines[:100], 1):
-            for separator in SEPARATORS:
-                titles = _split(line, separator)
-                titles = titles[1:] if separator == " " and titles[:1] == ["#"] else titles
-                if self._is_header(titles, separator):
-                    return number, separator, titles
-        raise FileError(self.path, "no line names the columns east, north and up (metres from the site), in UTF-8 text")
+    def _known(self, titles: list[str], line: int) -> dict[str, Column]:
+        columns: dict[str, Column] = {}
+        # Of several columns that could be the name, the one that says so is.
+        for key, column in sorted(_columns(titles), key=lambda found: "name" not in found[1].title.casefold()):
+            if columns.setdefault(key, column) != column and key != "name":
+                raise self._error(line, f"both {columns[key].title!r} and {column.title!r} give the {key}")
+        used = {column.place for column in columns.values()}
+        if ignored := [title for place, title in enumerate(titles) if title and place not in used]:
+            warn(self.path, f"ignoring the columns {', '.join(map(repr, ignored))}")
+        return columns
 
-    @staticmethod
-    def _is_header(titles: list[str], separator: str) -> bool:
-        keys = [key for key, _ in _columns(titles)]
-        # A title such as "Positions east, north, up" is no header.
-        return set(AXES) <= set(keys) and (separator != " " or not any("," in title for title in titles))
-
-    def _is_antenna(self, cells: list[str]) -> bool:
-        """Whether a row that starts with # is an antenna named like `#3`, rather than a comment."""
-        return bool(re.fullmatch(r"#\d+", cells[0])) and len(cells) > len(AXES)
+    def _took_units(self, cells: list[str]) -> bool:
+        """Whether this is a row of units, which then apply to the columns that have none."""
+        units = {key: cells[column.place].strip("()[]-").casefold() for key, column in self.columns.items()}
+        if not all(cells[self.columns[axis].place] and units[axis] in METRES for axis in AXES):
+            return False
+        self.columns = {key: column._replace(unit=column.unit or units[key]) for key, column in self.columns.items()}
+        return True
 
     def _error(self, line: int, cause: str) -> FileError:
         return FileError(self.path, f"line {line}: {cause}")

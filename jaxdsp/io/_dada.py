@@ -142,6 +142,6 @@ def _epoch(header: Header) -> tuple[int, float, float] | None:
         except ValueError:
             raise header.unsupported("UTC_START", "only yyyy-mm-dd-hh:mm:ss[.fraction]") from None
     if "MJD_START" in header:
-        day, fraction = divmod(header.number("MJD_START"), 1)
-        return int(day), 0, fraction * DAY
+        day, part = divmod(header.number("MJD_START"), 1)
+        return int(day), 0, part * DAY
     return None

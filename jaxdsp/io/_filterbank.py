@@ -83,7 +83,7 @@ def _header(o: Observation, direction: Direction | None, beam: int, beams: int, 
         "nchans": o.channels,
         "nifs": 1,
         "nbits": 32,
-        "tstart": 0.0 if o.start is None else float(sum(o.mjd())),
+        "tstart": 0.0 if o.start is None else float(np.add(*o.mjd())),
         "tsamp": float(integrate * o.sample_time),
     }
     items = ["HEADER_START", *(item for pair in values.items() for item in pair), "HEADER_END"]

@@ -103,7 +103,8 @@ def _scan(path: Path, allow_cut: bool) -> Iterator[tuple[Header, int]]:
 
 def _read_header(path: Path, file: BinaryIO) -> Header | None:
     """The header at the file's position, or None if the file ends first."""
-    position, values = file.tell(), {}
+    position = file.tell()
+    values: dict[str, str] = {}
     for index in range(MAX_CARDS):
         card = file.read(CARD_BYTES)
         if len(card) < CARD_BYTES:

@@ -141,7 +141,9 @@ class _Cuts:
         """For each group of chunks, `finish` of what `add(total, voltages, span)` makes of them, and its counts."""
         samples = self.stream.observation.samples
         spans, to_read = itertools.tee(self._spans(samples))
-        total, counts, waiting = None, np.zeros(self.group // self.integrate, np.int64), []
+        counts = np.zeros(self.group // self.integrate, np.int64)
+        total: Any = None
+        waiting: list[tuple[jax.Array, NDArray[np.int64]]] = []
         for span, chunk in zip(spans, self.stream.read(to_read, self.length), strict=True):
             before, total = total, add(total, chunk.voltages, span)
             counts = counts + np.count_nonzero(chunk.valid.reshape(len(counts), -1), axis=1)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -143,7 +143,7 @@ class Stream:
         recording, frame, history = self.recording, self._frame, self._history
         recorded, samples = range(span.start * frame, (span.stop + history) * frame), (length + history) * frame
 
-        def shard(index: tuple[slice, ...]) -> NDArray[np.int8]:
+        def shard(index: Any) -> NDArray[np.int8]:
             own = self._channels[index[recording.layout.order.index("F")]]
             channels = slice(own.start, own.stop)
             stored = np.empty(recording.stored_shape(samples, channels), np.int8)

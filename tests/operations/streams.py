@@ -14,7 +14,7 @@ def channelize(samples, taps, **options):
     return jaxdsp.channelize(samples, taps, **options)[0]
 
 
-def accumulate(voltages, valid, implementation):
+def accumulate(voltages, valid, implementation=None):
     state = jaxdsp.accumulate(None, voltages, valid, implementation=implementation)
     return state.visibilities, state.counts
 
@@ -44,7 +44,7 @@ ENTRIES = [
 ]
 
 
-def dithered(samples, taps, gains, implementation):
+def dithered(samples, taps, gains, implementation=None):
     options = {"real": True, "delays": np.arange(64.0), "dtype": np.int8, "dither": jax.random.key(0)}
     return jaxdsp.channelize(samples, taps, gains=gains, implementation=implementation, **options)
 
