@@ -16,11 +16,11 @@ from .approx_grid import braced, split_depth, sum_splits
 
 def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarray) -> jax.Array:
     """The int32 sums of `table[a, b]`, for a table of any rank."""
-    gpu.require(75)
     rows, depth, columns = _sizes(a, b)
     stage, column_tiles = 16 // a.itemsize, ceil_div(columns, 32)
     # Building a slice costs as much as reading it for 512 rows.
-    thread_rows = min((16, 12, 8, 4, 2), key=lambda r: ceil_div(rows, 64 * r) * (r + 8))
+    choices = (16, 12, 8, 4, 2) if a.itemsize == 1 else (12, 8, 4, 2)  # Signs take registers.
+    thread_rows = min(choices, key=lambda r: ceil_div(rows, 64 * r) * (r + 8))
     tiles = ceil_div(rows, 64 * thread_rows) * column_tiles
     splits, run = split_depth(ceil_div(depth, stage), items * tiles, gpu.multiprocessors, 2)
     spare = splits * run * stage - depth
@@ -36,7 +36,8 @@ def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarr
         "RUN": run,
         "BASE": base % 2**32,
     }
-    kernel = Kernel("approx_rows.cu", constants, blocks=splits * tiles, threads=256, shared_bytes=65536)
+    shared_bytes = 65536 + 64 * (32 * thread_rows + 4)  # Slices and codes.
+    kernel = Kernel("approx_rows.cu", constants, blocks=splits * tiles, threads=256, shared_bytes=shared_bytes)
     operands = a, jnp.pad(b, [(0, spare), (0, -columns % 32)]), jnp.asarray((table.T - offset).astype(np.uint16))
     sums = sum_splits(launch(gpu, kernel, operands, jax.ShapeDtypeStruct((splits, rows, columns), jnp.int32)))
     if a.itemsize == 1:

@@ -15,7 +15,7 @@ from . import _checks as checks
 from . import _convolution as convolution
 from . import _table, _truncated
 from ._approx_products import CONV, MATMUL, Multiplier
-from ._batch import align
+from ._batch import align, by_row_shards
 from ._convolution import Geometry, Padding, PerAxis
 from ._operation import Implementation
 from ._table import Table
@@ -220,7 +220,11 @@ class _Matmul:
             half = a.shape[-1] // 2  # Only quantised floats come here, and their result is float32 anyway.
             parts = self.approximate(a[..., :half], b[..., :half, :]), self.approximate(a[..., half:], b[..., half:, :])
             return jnp.add(*(part.astype(jnp.float32) for part in parts))
-        return MATMUL(a, b, ranks=(2, 2), implementation=self.implementation, multiplier=self.multiplier)
+
+        def multiply(a: jax.Array) -> jax.Array:
+            return MATMUL(a, b, ranks=(2, 2), implementation=self.implementation, multiplier=self.multiplier)
+
+        return by_row_shards(multiply, a) if a.ndim == b.ndim == 2 else multiply(a)
 
 
 @dataclasses.dataclass(frozen=True)

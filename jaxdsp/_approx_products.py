@@ -23,7 +23,7 @@ type Multiplier = Truncated | Table
 
 _SCRATCH_BYTES = 60 * 2**20  # What intermediate arrays may take on an accelerator.
 _CACHE_BYTES = 2 * 2**20  # The same on the CPU, where they should stay in its cache.
-_LONGEST_SUM = 2048  # The reference adds longer float sums in two levels.
+_RUN = 1024  # Elements of K in one of the reference's float matmuls.
 _FEW_ROWS = 96  # Below this, expanding a table costs more than looking every product up.
 
 
@@ -52,12 +52,12 @@ def _is_factored(multiplier: Multiplier, codes: Any) -> bool:
     return isinstance(multiplier, Truncated) or code_factors(multiplier, codes.dtype.itemsize) is not None
 
 
-def _expand(b: jax.Array, multiplier: Multiplier, width: int) -> tuple[Any, jax.Array]:
+def _expand(b: jax.Array, multiplier: Multiplier) -> tuple[Any, jax.Array]:
     """How to make the first operand's terms (spans, or factors by code), and `b`'s terms along a new first axis."""
     if isinstance(multiplier, Truncated):
-        a_spans, b_spans = zip(*expansion(multiplier, width, for_sums=True), strict=True)
+        a_spans, b_spans = zip(*expansion(multiplier, 8, for_sums=True), strict=True)
         terms = jnp.stack([bit_span(b, span) for span in b_spans])
-        return a_spans, terms.astype(jnp.bfloat16 if width <= 8 else jnp.float32)
+        return a_spans, terms.astype(jnp.bfloat16)
     factors = code_factors(multiplier, b.itemsize)
     assert factors is not None
     return factors[0], jnp.asarray(factors[1].T)[:, b]
@@ -66,15 +66,10 @@ def _expand(b: jax.Array, multiplier: Multiplier, width: int) -> tuple[Any, jax.
 def _reference(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
     depth, columns = b.shape
     if isinstance(multiplier, Truncated):
-        spans, terms = _expand(b, multiplier, BITS)
-
-        def product(rows: jax.Array) -> jax.Array:
-            products = [_float_matmul(bit_span(rows, span), term) for span, term in zip(spans, terms, strict=True)]
-            return functools.reduce(jnp.add, reversed(products))
-
-        return _in_chunks(product, a, 0, _rows_that_fit(site, 4 * len(spans) * (depth + columns), 512))
+        row_bytes = 8 * (min(depth, _RUN) + columns)
+        return _in_chunks(lambda rows: _sum_of_terms(rows, b, multiplier), a, 0, _rows_that_fit(site, row_bytes, 1024))
     if _is_factored(multiplier, a):
-        factors, terms = _expand(b, multiplier, 8)
+        factors, terms = _expand(b, multiplier)
         tall = terms.swapaxes(0, 1).reshape(depth * len(terms), columns)
 
         def product(rows: jax.Array) -> jax.Array:
@@ -90,20 +85,28 @@ def _reference(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier
     return _in_chunks(look_up_rows, a, 0, _rows_that_fit(site, 4 * b.size if site.platform == "cpu" else columns))
 
 
-def _float_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    runs = len(b) // _LONGEST_SUM
-    if runs < 2:
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-    cut = runs * _LONGEST_SUM
-    a_runs, b_runs = a[:, :cut].reshape(len(a), runs, _LONGEST_SUM), b[:cut].reshape(runs, _LONGEST_SUM, b.shape[1])
-    partial = jnp.einsum("mrk,rkn->rmn", a_runs, b_runs, precision=lax.Precision.HIGHEST)
-    return partial.sum(axis=0) + _float_matmul(a[:, cut:], b[cut:])
+def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated) -> jax.Array:
+    """One float32 matmul for each term and run of K. Short runs stay in the cache, and keep long sums accurate."""
+    spans = jnp.asarray(expansion(multiplier, BITS, for_sums=True), jnp.int32)
+    zeros = jnp.zeros((len(a), b.shape[1]), jnp.float32)
+
+    def run(start: int | jax.Array, length: int) -> jax.Array:
+        def add_term(total: jax.Array, term: jax.Array) -> tuple[jax.Array, None]:
+            left = bit_span(lax.dynamic_slice_in_dim(a, start, length, 1), term[0])
+            right = bit_span(lax.dynamic_slice_in_dim(b, start, length, 0), term[1])
+            return total + jnp.matmul(left, right, precision=lax.Precision.HIGHEST), None
+
+        return lax.scan(add_term, zeros, spans)[0]
+
+    runs, rest = divmod(len(b), _RUN)
+    total = run(runs * _RUN, rest) if rest else zeros
+    return lax.fori_loop(0, runs, lambda i, total: total + run(i * _RUN, _RUN), total) if runs else total
 
 
 def _on_tensor_cores(site: Site, x: jax.Array, b: jax.Array, multiplier: Multiplier, window: Any = None) -> jax.Array:
     """`b` is `(tap, channel, feature)`."""
     multiply = approx_terms.truncated if isinstance(multiplier, Truncated) else approx_terms.factored
-    return multiply(site.gpu, site.items, x, *_expand(b, multiplier, 8), window)
+    return multiply(site.gpu, site.items, x, *_expand(b, multiplier), window)
 
 
 def _cuda(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
@@ -111,7 +114,7 @@ def _cuda(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> 
         return approx_products.table_rows(site.gpu, site.items, a, b, multiplier.values)
     # The second operand's terms are larger than it is, so a large one is expanded some columns at a time.
     rows, columns = len(a), b.shape[1]
-    terms = jax.eval_shape(lambda b: _expand(b, multiplier, 8)[1], b)
+    terms = jax.eval_shape(lambda b: _expand(b, multiplier)[1], b)
     term_bytes = terms.size * terms.dtype.itemsize
     budget = max(_SCRATCH_BYTES // site.items, (a.nbytes + b.nbytes + 4 * rows * columns) // 5)
     column_bytes = (term_bytes + b.nbytes) // columns + 4 * rows
@@ -130,7 +133,7 @@ def _pallas(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -
 
     if isinstance(multiplier, Table) and not _is_factored(multiplier, a):
         return approx.sum_of_lookups(a, b, look_up, flat_values(multiplier), site.interpret)
-    recipe, terms = _expand(b, multiplier, 8)
+    recipe, terms = _expand(b, multiplier)
     if isinstance(multiplier, Truncated):
         return approx.sum_of_terms(a, lambda x, i: bit_span(x, recipe[i]), terms, [], site.interpret)
 

@@ -68,15 +68,15 @@ def expansion(multiplier: Truncated, width: int, *, for_sums: bool = False) -> t
     return tuple(sorted(terms)) or (((1, 1), (1, 1)),)
 
 
-def bit_span(x: jax.Array, span: Span) -> jax.Array:
-    """The part of float32 `x` that these bits of its significand make."""
+def bit_span(x: jax.Array, span: Span | jax.Array) -> jax.Array:
+    """The part of float32 `x` that these bits of its significand make. The span may be traced."""
 
-    def top(bits: int) -> jax.Array:
-        masked = lax.bitcast_convert_type(x, jnp.int32) & jnp.int32(-1 << (BITS - bits))
-        return lax.bitcast_convert_type(masked, jnp.float32)
+    def top(bits: int | jax.Array) -> jax.Array:
+        mask = jnp.where(bits > 0, -1 << (BITS - bits), 0) if isinstance(bits, jax.Array) else -1 << (BITS - bits)
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & jnp.int32(mask), jnp.float32)
 
     first, last = span
-    return top(last) - top(first) if first else top(last)
+    return top(last) if isinstance(first, int) and first == 0 else top(last) - top(first)
 
 
 def multiply(a: jax.Array, b: jax.Array, multiplier: Truncated) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import functools
 
+import approx_oracle as oracle
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-import approx_oracle as oracle
 import jaxdsp
 from jaxdsp import Table, Truncated, _approx_products
 from support import assert_close
@@ -192,7 +192,7 @@ def test_empty_axes(name, sizes):
 def test_chunks_join_up(name, implementation, monkeypatch):
     monkeypatch.setattr(_approx_products, "_SCRATCH_BYTES", 20_000)
     monkeypatch.setattr(_approx_products, "_CACHE_BYTES", 20_000)
-    check_matmul(name, *((3, 67, 300) if implementation == "cuda" else (515, 9, 5)), implementation)
+    check_matmul(name, *((3, 67, 300) if implementation == "cuda" else (1027, 9, 5)), implementation)
     multiplier = oracle.multiplier(name)
     x, kernel = oracle.operands(multiplier, (7, 12, 12, 4), (3, 3, 4, 2))
     actual = jaxdsp.approx_conv(x, kernel, multiplier, padding="VALID", implementation=implementation)

@@ -76,25 +76,21 @@ def other(name: str, multiplier: Multiplier, sizes: tuple[int, int, int], neighb
     return row(name, multiplier, sizes, neighbour=neighbour, headline=False, implementations=())
 
 
-def bfloat16_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def plain_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def conv(name: str, images: int, size: int, channels: int, **fields: Any) -> Workload:
-    """The operands come in bfloat16 as well, for the peer: an ordinary convolution that converts nothing."""
-
-    def operands(shrink: int) -> list[jax.Array]:
-        shapes = (max(1, images // shrink), size, size, channels), (3, 3, channels, channels)
-        return [
-            random(seed, shape, dtype) for dtype in (jnp.float32, jnp.bfloat16) for seed, shape in enumerate(shapes)
-        ]
-
     return Workload(
         name,
         f"3 x 3, {channels} channels on {images} x {size} x {size}; {words(SHORT)}. XLA is exact, in bfloat16",
-        lambda x, kernel, *_, implementation: jaxdsp.approx_conv(x, kernel, SHORT, implementation=implementation),
-        operands,
-        xla=lambda _x, _kernel, x, kernel: bfloat16_conv(x, kernel),
+        functools.partial(jaxdsp.approx_conv, multiplier=SHORT),
+        lambda shrink: [
+            random(0, (max(1, images // shrink), size, size, channels), jnp.float32),
+            random(1, (3, 3, channels, channels), jnp.float32),
+        ],
+        xla=plain_conv,
+        xla_operands=lambda *operands: [x.astype(jnp.bfloat16) for x in operands],
         work=work(SHORT, images * size**2 * 9 * channels**2),
         **fields,
     )

@@ -32,7 +32,7 @@ DEVICE u32 widen(u16 code) { return code; }
 DEVICE u32 widen(u8 code) { return code; }
 DEVICE float widen(float x) { return x; }
 
-extern "C" __global__ __launch_bounds__(32 * WARPS) void kernel(
+extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
     const Element* __restrict__ a, const Element* __restrict__ b, const Entry* __restrict__ table, Sum* __restrict__ out,
     const __grid_constant__ Batch batch) {
   const u32 item = blockIdx.x / TILES, tile = blockIdx.x % TILES, split = tile / (TILES / SPLITS);

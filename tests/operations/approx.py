@@ -1,8 +1,8 @@
 import functools
 
+import approx_oracle as oracle
 import numpy as np
 
-import approx_oracle as oracle
 import jaxdsp
 from operations import ALL, Entry, KernelCall
 
