@@ -18,7 +18,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from jaxdsp import io
 
@@ -66,8 +65,8 @@ def correlate(path: Path) -> dict[str, float]:
 def transfer_rates() -> dict[str, Any]:
     """GB/s of `jax.device_put`, from a NumPy array and from pinned memory."""
     device, host = jax.devices()[0], np.random.default_rng(0).integers(0, 256, 2**28, np.uint8)
-    pinned = jax.device_put(host, SingleDeviceSharding(device, memory_kind="pinned_host"))
-    target = SingleDeviceSharding(device, memory_kind="device")
+    target = jax.device_put(0, device).sharding
+    pinned = jax.device_put(host, target.with_memory_kind("pinned_host"))
 
     def rate(source: Any) -> float:
         jax.device_put(source, target).block_until_ready()

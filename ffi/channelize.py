@@ -10,7 +10,7 @@ FILTER_THREADS = 256
 FILTER_STEP = 8
 FILTER_LANES = 16
 FUSED_POINTS = tuple(2**n for n in range(5, 14))
-SECTOR_BYTES = 32
+TRANSFORM_RUN = 16
 SAMPLE_TYPES = {"int8": "i8", "int16": "i16", "float32": "float", "complex64": "float"}
 
 
@@ -60,17 +60,18 @@ def channelize(
         "QUANTIZE": quantized,
         "DITHER": dithered,
     }
-    kernel = _transform(gpu, items, constants, points, rows, voltage_bytes=2 if quantized else 8)
-    if kernel is None:
-        filtered, kernel = jnp.fft.fft(filtered), _finish(constants, points, rows)
-    operands = (filtered, gains, valid, seeds)
-    if not quantized:
-        results = jax.ShapeDtypeStruct((points, spectra, inputs), jnp.complex64), jax.ShapeDtypeStruct((1,), jnp.int32)
-        return launch(gpu, kernel, operands, results)[0]
-    counts = jax.ShapeDtypeStruct((spectra, inputs, kernel.constants["COUNTS"]), jnp.int32)
-    results = jax.ShapeDtypeStruct((points, spectra, inputs, 2), jnp.int8), counts
+    fused = _transform(gpu, items, constants, points, rows)
+    kernel = fused or _finish(constants, points, rows)
+    results = (
+        jax.ShapeDtypeStruct((rows, points) if fused else (points, rows), jnp.uint16 if quantized else jnp.complex64),
+        jax.ShapeDtypeStruct((spectra, inputs, kernel.constants["COUNTS"] if quantized else 1), jnp.int32),
+    )
+    operands = (filtered if fused else jnp.fft.fft(filtered), gains, valid, seeds)
     voltages, clipped = launch(gpu, kernel, operands, results)
-    return voltages, clipped.sum(-1, dtype=jnp.int32)
+    voltages = (voltages.T if fused else voltages).reshape(points, spectra, inputs)
+    if not quantized:
+        return voltages
+    return jax.lax.bitcast_convert_type(voltages, jnp.int8), clipped.sum(-1, dtype=jnp.int32)
 
 
 def _filter(
@@ -87,10 +88,12 @@ def _filter(
     """complex64 `(spectrum, input, point)`."""
     (length, inputs), tail_length = samples.shape[:2], len(tail) - 1
     points, parts = (taps.shape[1] // 2, 1) if real else (taps.shape[1], 2)
+    head = jnp.concatenate([tail[:-1], samples[: max(FILTER_STEP, len(taps)) * taps.shape[1] if tail_length else 1]])
+    head_length = len(head)
     if delayed:
         # Inputs that are read at different times share no sectors, so each gets its own row first.
-        tail, samples = tail.swapaxes(0, 1), samples.swapaxes(0, 1)
-        lanes, time_stride, input_strides = 1, parts, (parts * (tail_length + 1), parts * length)
+        head, samples = head.swapaxes(0, 1), samples.swapaxes(0, 1)
+        lanes, time_stride, input_strides = 1, parts, (parts * head_length, parts * length)
     else:
         lanes = ceil_div(inputs, ceil_div(inputs, FILTER_LANES))
         time_stride, input_strides = parts * inputs, (parts, parts)
@@ -108,9 +111,10 @@ def _filter(
         "INPUTS": inputs,
         "SPECTRA": spectra,
         "TAIL": tail_length,
+        "HEAD": head_length,
         "LENGTH": length,
         "TIME_STRIDE": time_stride,
-        "TAIL_INPUT_STRIDE": input_strides[0],
+        "HEAD_INPUT_STRIDE": input_strides[0],
         "INPUT_STRIDE": input_strides[1],
         "LANES": lanes,
         "COLUMNS": columns,
@@ -121,38 +125,19 @@ def _filter(
     blocks = tiles * ceil_div(ceil_div(spectra, run) * points, columns)
     kernel = Kernel("pfb_filter.cu", constants, blocks=blocks, threads=lanes * columns)
     result = jax.ShapeDtypeStruct((spectra, inputs, points), jnp.complex64)
-    return launch(gpu, kernel, (tail, samples, taps, offsets), result)
+    return launch(gpu, kernel, (head, samples, taps, offsets), result)
 
 
-def _transform(
-    gpu: Gpu, items: int, constants: dict[str, int | str], points: int, rows: int, voltage_bytes: int
-) -> Kernel | None:
-    """The kernel with the FFT inside, if the length is one of its own and a tile fits in shared memory."""
-    if points not in FUSED_POINTS:
-        return None
+def _transform(gpu: Gpu, items: int, constants: dict[str, int | str], points: int, rows: int) -> Kernel | None:
+    """The kernel with the FFT inside, if the length is one of its own and fits in shared memory."""
     threads = max(256, points // 16)
-    teams, resident = 16 * threads // points, 512 // threads
-    buffers, pitch = 17 * threads * 8, points + 2
-
-    # A tile wants a sector of each channel. It shrinks to let blocks share a multiprocessor, and to fill the GPU.
-    tile_rows = max(teams, SECTOR_BYTES // voltage_bytes)
-    while tile_rows > teams and (
-        resident * (buffers + tile_rows * pitch * voltage_bytes + 1024) > gpu.shared_bytes
-        or items * rows < tile_rows * resident * gpu.multiprocessors
-    ):
-        tile_rows //= 2
-    shared_bytes = buffers + tile_rows * pitch * voltage_bytes
-    if shared_bytes > gpu.shared_bytes:
+    shared_bytes = threads * (17 * 8 + 16 * 2)  # A thread's points with their padding, and its pairs of bytes.
+    if points not in FUSED_POINTS or shared_bytes > gpu.shared_bytes:
         return None
-    plan = {
-        "THREADS": threads,
-        "RESIDENT": resident,
-        "TILE_ROWS": tile_rows,
-        "PIECE_ROWS": min(tile_rows, 16 // voltage_bytes, rows & -rows),
-        "PITCH": pitch,
-        "COUNTS": ceil_div(points, 16 * 32),
-    }
-    blocks = ceil_div(rows, tile_rows)
+    teams = 16 * threads // points
+    run = min(TRANSFORM_RUN, ceil_div(items * rows, 8 * gpu.multiprocessors * teams), ceil_div(rows, teams))
+    plan = {"THREADS": threads, "RESIDENT": 512 // threads, "RUN": run, "COUNTS": ceil_div(points, 16 * 32)}
+    blocks = ceil_div(rows, teams * run)
     return Kernel("pfb_transform.cu", constants | plan, blocks=blocks, threads=threads, shared_bytes=shared_bytes)
 
 

@@ -72,13 +72,13 @@ jax.distributed.initialize(address, 2, process, cluster_detection_method="deacti
 import jaxdsp
 from jaxdsp import io
 
-read, channels_read = io.Recording.read_stored, set()
+read, channels_read = io.Recording.stored, set()
 
-def watched(self, out, span, channels):
+def watched(self, span, length, channels):
     channels_read.update(range(8)[channels])
-    read(self, out, span, channels)
+    return read(self, span, length, channels)
 
-io.Recording.read_stored = watched
+io.Recording.stored = watched
 sharding = jax.NamedSharding(jax.make_mesh((4,), ("channel",)), jax.P("channel"))
 state = None
 for chunk in io.Stream(io.open_recording(f"{folder}/a.raw"), sharding=sharding).chunks(48):

@@ -61,5 +61,9 @@ WORKLOADS = [
     row("pfb-corrected", 128, 512, 4096, 16, function=corrected, xla=None, note=", with delays, phases and dither"),
     row("pfb-4000", 128, 512, 4000, 16, neighbour="pfb"),
     row("pfb-32k", 2, 2048, 32768, 16),
+    row("pfb-8k", 32, 512, 8192, 8),
+    row("pfb-chime", 256, 1024, 1024, 4),
+    row("pfb-one-dish", 2, 65536, 1024, 16),
+    row("pfb-short", 16, 64, 256, 8),
     row("pfb-complex", 84, 4096, 512, 4, real=False),
 ]

@@ -1,8 +1,8 @@
 // What the filter bank does to a row (one spectrum of one input) after its FFT: untangling, gains and requantisation.
 //
 // There are ROWS = spectra x INPUTS rows of POINTS channels. gains is (GAIN_INPUTS, GAIN_CHANNELS), where a size of 1
-// broadcasts; valid and seeds hold one value a row. The result is (POINTS, ROWS) of `Voltage`: float2, or if QUANTIZE
-// u16 with the real part in the low byte. Then `clipped` gets (ROWS, COUNTS) counts, to be summed along the last axis.
+// broadcasts; valid and seeds hold one value a row. A `Voltage` is float2, or if QUANTIZE u16 with the real part in the
+// low byte. Then `clipped` gets (ROWS, COUNTS) counts, to be summed along the last axis.
 #pragma once
 
 DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
@@ -53,19 +53,22 @@ struct RowOperands {
   }
 };
 
+// Blocks that reach past the last row do that one again, with the same results.
+DEVICE int clamped_row(i64 row) { return min(row, i64(ROWS) - 1); }
+
 // Finishes the channels of one row that a thread holds.
 struct Row {
   const float2* gains;
-  int* counts;  // Null past the last row.
+  int* counts;
   bool valid;
   u32 seed;
   int clipped = 0;
 
-  DEVICE Row(const RowOperands& all, i64 row)
-      : gains(all.gains + (GAIN_INPUTS > 1 ? row % INPUTS * GAIN_CHANNELS : 0)),
-        counts(row < ROWS ? all.clipped + row * COUNTS : nullptr),
-        valid(row < ROWS && all.valid[row]),
-        seed(DITHER && row < ROWS ? all.seeds[row] : 0) {}
+  DEVICE Row(const RowOperands& all, int row)
+      : gains(all.gains + (GAIN_INPUTS > 1 ? i64(row % INPUTS) * GAIN_CHANNELS : 0)),
+        counts(all.clipped + i64(row) * COUNTS),
+        valid(all.valid[row]),
+        seed(DITHER ? all.seeds[row] : 0) {}
 
   DEVICE void finish(Voltage& result, float2 value, int channel) {
     store(result, value * __ldg(gains + (GAIN_CHANNELS > 1 ? channel : 0)), channel);
@@ -89,7 +92,7 @@ struct Row {
 #pragma unroll
         for (int distance = SHARING / 2; distance; distance /= 2) clipped += __shfl_xor_sync(~0u, clipped, distance);
       }
-      if (threadIdx.x % SHARING == 0 && counts) counts[index] = valid ? clipped : 0;
+      if (threadIdx.x % SHARING == 0) counts[index] = valid ? clipped : 0;
     }
   }
 };

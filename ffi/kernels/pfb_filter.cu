@@ -1,8 +1,9 @@
 // The filter bank's FIR: out[s, input, n] = sum_i taps[i, n] x[(s + i) FRAME + n + offset[input], input].
 //
-// x is `tail`, less a spare last sample, followed by `samples`; they are never joined in memory. Both hold INPUTS
-// streams of `Sample`, with the strides given as constants. out is (SPECTRA, INPUTS, POINTS) of float2. A point is one
-// complex sample or, if REAL, two consecutive real ones, which makes the FFT that follows half as long.
+// x is TAIL samples followed by `samples`. `head` holds the first ones and enough of the others for any load that starts
+// among them, so the two are never joined in full. Both hold INPUTS streams of `Sample`, with the strides given as
+// constants. out is (SPECTRA, INPUTS, POINTS) of float2. A point is one complex sample or, if REAL, two consecutive
+// real ones, which makes the FFT that follows half as long.
 //
 // A thread owns one point of one input for RUN spectra. Its weights and a sliding window stay in registers, so each
 // sample is loaded and converted once, and the next STEP frames are in flight while it sums. A block is LANES inputs
@@ -16,48 +17,55 @@ constexpr int INPUT_TILES = ceil_div(INPUTS, LANES);
 constexpr int RUNS = ceil_div(SPECTRA, RUN);
 constexpr int BLOCKS = INPUT_TILES * ceil_div(i64(RUNS) * POINTS, COLUMNS);
 
+// The compiler would widen a narrow value right after its load, and so wait for it. These loads widen it themselves.
+DEVICE int load_widened(const i8* from) {
+  int value;
+  asm volatile("ld.global.nc.s8 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
+DEVICE int load_widened(const i16* from) {
+  int value;
+  asm volatile("ld.global.nc.s16 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
+DEVICE float load_widened(const float* from) { return __ldg(from); }
+
 struct Point {
-  decltype(+Sample()) first, second;  // As wide as a register.
+  decltype(+Sample()) first, second;
   DEVICE float2 widened() const { return {float(first), float(second)}; }
 };
 
-// One input's samples.
-struct Stream {
-  const Sample *tail, *samples;
+// One point of one input, frame after frame.
+struct Cursor {
+  const Sample* first;
+  i64 jump;         // From an address in the head to the same sample's in the others.
+  int head_frames;  // How many of the frames to come have this point in the tail.
+  int frames;       // How many there are.
 
-  // Past the end this repeats the last sample, which reaches only spectra that are not stored.
-  DEVICE const Sample* at(i64 time) const {
-    time = min(time, i64(TAIL) + LENGTH - 1);
-    return time < TAIL ? tail + time * TIME_STRIDE : samples + (time - TAIL) * TIME_STRIDE;
-  }
-
-  // The points at `time` and at the same place in the following frames.
-  template <int COUNT>
-  DEVICE void load(Point (&points)[COUNT], i64 time) const {
-    const i64 last = time + i64(COUNT - 1) * FRAME + REAL;
-    if (last < TAIL || (time >= TAIL && last < i64(TAIL) + LENGTH)) {
-      const Sample* first = at(time);
+  // Frames past the end are left as they are. They reach only spectra that are not stored.
+  template <int COUNT, int SIZE>
+  DEVICE void next(Point (&points)[SIZE]) {
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) points[i] = {first[i * FRAME_STRIDE], first[i * FRAME_STRIDE + PART_STRIDE]};
-    } else {
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i, time += FRAME) points[i] = {*at(time), REAL ? *at(time + 1) : at(time)[1]};
+    for (int i = 0; i < COUNT; ++i) {
+      const Sample* point = first + i * FRAME_STRIDE;
+      if (i < frames) points[i] = {load_widened(point), load_widened(point + PART_STRIDE)};
     }
+    first += COUNT * FRAME_STRIDE + (0 < head_frames && head_frames <= COUNT ? jump : 0);
+    head_frames -= COUNT, frames -= COUNT;
   }
 };
 
 struct Place {
-  int input, point;
-  i64 spectrum;  // The first of the run.
+  int input, point, spectrum;  // The first spectrum of the run.
 
   DEVICE Place(int block, int lane, int column) {
     const i64 index = i64(block / INPUT_TILES) * COLUMNS + column;
-    input = block % INPUT_TILES * LANES + lane, point = index % POINTS, spectrum = index / POINTS * RUN;
+    input = block % INPUT_TILES * LANES + lane, point = index % POINTS, spectrum = min(index / POINTS * RUN, i64(SPECTRA));
   }
 };
 
 extern "C" __global__ __launch_bounds__(LANES * COLUMNS, RESIDENT) void kernel(
-    const Sample* __restrict__ tail, const Sample* __restrict__ samples, const float* __restrict__ taps,
+    const Sample* __restrict__ head, const Sample* __restrict__ samples, const float* __restrict__ taps,
     const int* __restrict__ offsets, float2* __restrict__ out, const __grid_constant__ Batch batch) {
   __shared__ float2 turn[2][STEP][LANES][COLUMNS + 1];
   const int item = blockIdx.x / BLOCKS, block = blockIdx.x % BLOCKS;
@@ -67,18 +75,20 @@ extern "C" __global__ __launch_bounds__(LANES * COLUMNS, RESIDENT) void kernel(
 
   constexpr i64 NUMBERS = (REAL ? 1 : 2) * INPUTS;
   const i64 input = min(own.input, INPUTS - 1);
-  const Stream stream{tail + batch.item(0, item) * NUMBERS * (TAIL + 1) + input * TAIL_INPUT_STRIDE,
-                      samples + batch.item(1, item) * NUMBERS * LENGTH + input * INPUT_STRIDE};
   const int phase = REAL ? 2 * own.point : own.point;
-  i64 time = own.spectrum * FRAME + phase + offsets[batch.item(3, item) * i64(INPUTS) + input];
+  const i64 time = i64(own.spectrum) * FRAME + phase + offsets[batch.item(3, item) * i64(INPUTS) + input];
+  head += batch.item(0, item) * NUMBERS * HEAD + input * HEAD_INPUT_STRIDE + time * TIME_STRIDE;
+  samples += batch.item(1, item) * NUMBERS * LENGTH + input * INPUT_STRIDE + (time - TAIL) * TIME_STRIDE;
+  const int head_frames = TAIL ? ceil_div(max(TAIL - time, i64(0)), FRAME) : 0;
+  Cursor cursor{head_frames ? head : samples, samples - head, head_frames, min(RUN, SPECTRA - own.spectrum) + TAPS - 1};
   taps += batch.item(2, item) * i64(TAPS) * FRAME + phase;
   out += ((i64(item) * SPECTRA + stored.spectrum) * INPUTS + stored.input) * POINTS + stored.point;
-  int unstored = stored.input < INPUTS ? min(i64(RUN), SPECTRA - stored.spectrum) : 0;
+  int unstored = stored.input < INPUTS ? min(RUN, SPECTRA - stored.spectrum) : 0;
 
   float2 weights[TAPS], window[TAPS - 1 + STEP];
-  Point oldest[TAPS], fresh[STEP];
-  stream.load(oldest, time);
-  stream.load(fresh, time += i64(TAPS - 1) * FRAME);
+  Point oldest[TAPS] = {}, fresh[STEP] = {};
+  cursor.next<TAPS - 1>(oldest);
+  cursor.next<STEP>(fresh);
 #pragma unroll
   for (int i = 0; i < TAPS; ++i) {
     weights[i] = {taps[i * FRAME], taps[i * FRAME + REAL]};
@@ -89,7 +99,7 @@ extern "C" __global__ __launch_bounds__(LANES * COLUMNS, RESIDENT) void kernel(
   for (int step = 0; step < RUN / STEP; ++step, unstored -= STEP, out += i64(STEP) * INPUTS * POINTS) {
 #pragma unroll
     for (int s = 0; s < STEP; ++s) window[TAPS - 1 + s] = fresh[s].widened();
-    if (step + 1 < RUN / STEP) stream.load(fresh, time += i64(STEP) * FRAME);
+    cursor.next<STEP>(fresh);
 
     float2 sums[STEP] = {};
 #pragma unroll

@@ -30,13 +30,13 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void kernel(
   float2 values[TILE_ROWS / WARPS][2];
 #pragma unroll
   for (int i = 0; i < TILE_ROWS / WARPS; ++i) {
-    const float2* row = bins + min(first_row + i * WARPS + warp, i64(ROWS) - 1) * POINTS;
+    const float2* row = bins + i64(clamped_row(first_row + i * WARPS + warp)) * POINTS;
     values[i][0] = row[bin], values[i][1] = row[bin ? POINTS - bin : 0];
   }
   const float2 root = root_of_unity(bin, 2 * POINTS);
 #pragma unroll
   for (int i = 0; i < TILE_ROWS / WARPS; ++i) {
-    Row row(operands, first_row + i * WARPS + warp);
+    Row row(operands, clamped_row(first_row + i * WARPS + warp));
     if constexpr (REAL) untangle(values[i][0], values[i][1], root);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {

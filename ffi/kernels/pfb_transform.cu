@@ -1,13 +1,14 @@
-// Transforms and finishes spectra whose length is a power of two: from (ROWS, POINTS) filtered points to
-// (POINTS, ROWS) voltages. See pfb.cuh for the operands.
+// Transforms and finishes spectra whose length is a power of two: from (ROWS, POINTS) filtered points to as many
+// voltages. See pfb.cuh for the operands.
 //
 // The FFT's result never reaches memory, which saves the larger part of the filter bank's traffic. A team of
 // POINTS / 16 threads holds a row in registers and runs Stockham passes of radix 16 on it, while its next row is in
-// flight. A block collects TILE_ROWS finished rows in shared memory, so that it can store whole sectors of a channel.
+// flight. Rows are stored as rows: a block holds too few to fill a line of each channel, and scattering them costs more
+// than a transpose afterwards.
 #include "pfb.cuh"
 
 constexpr int TEAM = POINTS / 16, TEAMS = THREADS / TEAM;
-constexpr int BLOCKS = ceil_div(ROWS, TILE_ROWS);
+constexpr int BLOCKS = ceil_div(ROWS, TEAMS * RUN);
 
 // The radix that passes of 16 leave over. It goes first, where it needs no twiddle factors.
 DEVICE constexpr int first_radix(int points) { return points > 16 ? first_radix(points / 16) : points; }
@@ -103,15 +104,13 @@ DEVICE void first_pass(float2 (&v)[16], float2* buffer, int member) {
 }
 
 // A thread untangles its lower eight bins with their mirror images, which are the upper eight of another thread.
-DEVICE void finish_real(float2 (&v)[16], float2* buffer, int member, float2 root, Row& row,
-                                            Voltage* channels) {
+DEVICE void finish_real(float2 (&v)[16], float2* buffer, int member, float2 root, Row& row, Voltage* channels) {
 #pragma unroll
   for (int j = 8; j < 16; ++j) buffer[member + j * TEAM] = v[j];
   synchronize_team();
   float2 mirrors[8];
 #pragma unroll
   for (int j = 0; j < 8; ++j) mirrors[j] = j || member ? buffer[POINTS - member - j * TEAM] : v[0];
-  synchronize_team();
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     const int low = member + j * TEAM;
@@ -124,61 +123,54 @@ DEVICE void finish_real(float2 (&v)[16], float2* buffer, int member, float2 root
   }
 }
 
-// The rows of one channel that a thread stores at once.
-struct alignas(PIECE_ROWS * sizeof(Voltage)) Piece {
-  Voltage rows[PIECE_ROWS];
-};
-
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(
     const float2* __restrict__ points, const float2* gains, const bool* valid, const u32* seeds,
     Voltage* __restrict__ out, int* clipped, const __grid_constant__ Batch batch) {
-  extern __shared__ float2 buffers[];
-  const auto tile = reinterpret_cast<Voltage(*)[PITCH]>(buffers + TEAMS * padded(POINTS));
+  extern __shared__ __align__(16) float2 buffers[];
   const int item = blockIdx.x / BLOCKS, team = threadIdx.x / TEAM, member = threadIdx.x % TEAM;
-  const i64 first_row = i64(blockIdx.x % BLOCKS) * TILE_ROWS;
+  const i64 first_row = i64(blockIdx.x % BLOCKS) * RUN * TEAMS + team;
   const RowOperands operands = RowOperands{gains, valid, seeds, clipped}.of(batch, item);
   float2* const buffer = buffers + team * padded(POINTS);
+  Voltage* const staged = reinterpret_cast<Voltage*>(buffers + TEAMS * padded(POINTS)) + team * POINTS;
   points += batch.item(0, item) * i64(ROWS) * POINTS + member;
-  out += i64(item) * POINTS * ROWS + first_row;
+  out += i64(item) * ROWS * POINTS;
 
   float2 v[16], next[16];
-  auto load = [&](int r) {
-    const float2* row = points + min(first_row + r, i64(ROWS) - 1) * POINTS;
+  auto load = [&](int step) {
+    const float2* row = points + i64(clamped_row(first_row + step * TEAMS)) * POINTS;
 #pragma unroll
     for (int j = 0; j < 16; ++j) next[j] = __ldcs(row + j * TEAM);
   };
-  load(team);
+  load(0);
   const Passes<FIRST_RADIX> passes(member);
   const float2 untangling_root = root_of_unity(member, 2 * POINTS);
 
 #pragma unroll 1
-  for (int r = team; r < TILE_ROWS; r += TEAMS) {
+  for (int step = 0; step < RUN; ++step) {
+    const int index = clamped_row(first_row + step * TEAMS);
+    Row row(operands, index);
 #pragma unroll
     for (int j = 0; j < 16; ++j) v[j] = next[j];
     first_pass(v, buffer, member);
-    if (r + TEAMS < TILE_ROWS) load(r + TEAMS);
-    Row row(operands, first_row + r);
+    if (step + 1 < RUN) load(step + 1);
     passes.run(v, buffer, member);
+
+    Voltage* const channels = out + i64(index) * POINTS;
     if constexpr (REAL) {
-      finish_real(v, buffer, member, opaque(untangling_root), row, tile[r]);
+      // Mirror images straddle sectors, so pairs of bytes go by way of shared memory.
+      finish_real(v, buffer, member, opaque(untangling_root), row, QUANTIZE ? staged : channels);
+      synchronize_team();
+#pragma unroll
+      for (int j = 0; j < 2 * QUANTIZE; ++j) {
+        reinterpret_cast<uint4*>(channels)[member + j * TEAM] = reinterpret_cast<uint4*>(staged)[member + j * TEAM];
+      }
     } else {
 #pragma unroll
       for (int j = 0; j < 16; ++j) {
         const int channel = member + ascending(j * TEAM);
-        row.finish(tile[r][channel], v[j], channel);
+        row.finish(channels[channel], v[j], channel);
       }
     }
     row.count_clipping<(TEAM < 32 ? TEAM : 32)>(member / 32);
-  }
-  __syncthreads();
-
-  constexpr int PIECES = TILE_ROWS / PIECE_ROWS;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < POINTS * PIECES; i += THREADS) {
-    const int channel = i / PIECES, r = i % PIECES * PIECE_ROWS;
-    Piece piece;
-#pragma unroll
-    for (int k = 0; k < PIECE_ROWS; ++k) piece.rows[k] = tile[r + k][channel];
-    if (first_row + r < ROWS) *reinterpret_cast<Piece*>(out + i64(channel) * ROWS + r) = piece;
   }
 }

@@ -111,9 +111,7 @@ class Recording:
     def read(self, start: int = 0, stop: int | None = None, *, channels: slice = slice(None)) -> NDArray[np.int8]:
         """Samples `start` to `stop` as int8 `(channel, time, pol, antenna[,2])`. Missing ones are 0."""
         span = range(self.observation.samples)[start:stop]
-        stored = np.empty(self.stored_shape(len(span), channels), np.int8)
-        self.read_stored(stored, span, channels)
-        return self.layout.decode(stored)
+        return np.array(self.layout.decode(self.stored(span, len(span), channels)), order="C")
 
     def valid(self, start: int = 0, stop: int | None = None) -> NDArray[np.bool_]:
         """Which of the samples `start` to `stop` were recorded: bool `(time, 1, 1)`."""
@@ -127,14 +125,18 @@ class Recording:
         o = self.observation
         return self.layout.shape(len(range(o.channels)[channels]), samples, o.pols, o.antennas)
 
-    def read_stored(self, out: NDArray[np.int8], span: range, channels: slice) -> None:
-        """Fill `out` with the bytes of a span of time, in the file's own order, and with zeros where it has none."""
-        everything, filled = slice(None), 0
+    def stored(self, span: range, length: int, channels: slice) -> NDArray[np.int8]:
+        """The bytes of a span of time in the file's own order, with zeros where it has none and up to `length`.
+
+        Where one segment has them all, this is a view of the file.
+        """
+        out = np.zeros(self.stored_shape(length, channels), np.int8)  # Its pages cost nothing until they are used.
         for segment, held, wanted in self._pieces(span):
-            out[self.layout.index(everything, slice(filled, wanted.start))] = 0
-            out[self.layout.index(everything, wanted)] = self._map(segment)[self.layout.index(channels, held)]
-            filled = wanted.stop
-        out[self.layout.index(everything, slice(filled, None))] = 0
+            piece = self._map(segment)[self.layout.index(channels, held)]
+            if piece.shape == out.shape:
+                return piece
+            out[self.layout.index(slice(None), wanted)] = piece
+        return out
 
     def _pieces(self, span: range) -> Iterator[tuple[Segment, slice, slice]]:
         """The segments that meet a span, each with the common samples as it counts them and as the span does."""

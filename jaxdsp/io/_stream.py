@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -100,22 +100,25 @@ class Stream:
 
     def read(self, spans: Iterable[range], length: int | None = None) -> Iterator[Chunk]:
         """A chunk for each span of time. With `length`, all are padded to it with invalid samples."""
-        pending: collections.deque = collections.deque()
-        spans, on_cpu = iter(spans), self.device.platform == "cpu"
-        with ThreadPoolExecutor(READERS) as readers:
-            while True:
-                for span in spans:
-                    pending.append((span, readers.submit(self._load, span, length or len(span))))
-                    size = math.prod(self.recording.stored_shape((length or len(span)) * self._frame, self.channels))
-                    if len(pending) > (1 if on_cpu else min(READERS, max(1, AHEAD_BYTES // size))):
-                        break
-                if not pending:
-                    return
-                span, loading = pending.popleft()
-                stored, valid = loading.result()
-                yield Chunk(self._voltages(stored, valid), valid)
-                if self.progress:
-                    self.progress(span.stop / self.observation.samples)
+        pending: collections.deque[tuple[range, Future]] = collections.deque()
+        threads = 1 if self.device.platform == "cpu" else READERS
+        with ThreadPoolExecutor(threads) as readers:
+            for span in spans:
+                samples = length or len(span)
+                pending.append((span, readers.submit(self._load, span, samples)))
+                size = math.prod(self.recording.stored_shape(samples * self._frame, self.channels))
+                if len(pending) > min(threads, max(1, AHEAD_BYTES // size)):
+                    yield from self._hand_on(*pending.popleft())
+            while pending:
+                yield from self._hand_on(*pending.popleft())
+
+    def _hand_on(self, span: range, loading: Future) -> Iterator[Chunk]:
+        stored, valid = loading.result()
+        layout = self.recording.layout
+        voltages = _split(stored, self._weights, valid, layout) if self.fine_channels else _decode(stored, layout)
+        yield Chunk(voltages, valid)
+        if self.progress:
+            self.progress(span.stop / self.observation.samples)
 
     @property
     def _channels(self) -> range:
@@ -145,10 +148,7 @@ class Stream:
 
         def shard(index: Any) -> NDArray[np.int8]:
             own = self._channels[index[recording.layout.order.index("F")]]
-            channels = slice(own.start, own.stop)
-            stored = np.empty(recording.stored_shape(samples, channels), np.int8)
-            recording.read_stored(stored, recorded, channels)
-            return stored
+            return recording.stored(recorded, samples, slice(own.start, own.stop))
 
         stored = jax.make_array_from_callback(recording.stored_shape(samples, self.channels), self._placement, shard)
         present = recording.valid(recorded.start, recorded.stop)
@@ -160,10 +160,6 @@ class Stream:
     @functools.cached_property
     def _weights(self) -> jax.Array:
         return jnp.asarray(filter_taps(self.taps, self._frame))
-
-    def _voltages(self, stored: jax.Array, valid: NDArray[np.bool_]) -> jax.Array:
-        layout = self.recording.layout
-        return _decode(stored, layout) if self.fine_channels is None else _split(stored, self._weights, valid, layout)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
