@@ -1,0 +1,105 @@
+"""Rewrites the tables and the chart of docs/performance.md from the JSON files in benchmarks/results."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+
+type Row = dict[str, Any]
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{float(f'{value:.3g}'):,g}"
+
+
+def table(header: str, rows: Iterable[Sequence[Any]]) -> str:
+    cells = ([cell if isinstance(cell, str) else number(cell) for cell in row] for row in rows)
+    lines = [header, " | ".join(["---"] * (header.count("|") + 1)), *map(" | ".join, cells)]
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def peers(row: Row) -> dict[str, float]:
+    return {**({"XLA": row["others"]["xla"]} if "xla" in row["others"] else {}), **row["quoted"]}
+
+
+def cost_ratio(row: Row, rows: Sequence[Row]) -> float | None:
+    """A ragged row's time for each operation, over its neighbour's."""
+    neighbour = next((other for other in rows if other["name"] == row["neighbour"]), None)
+    if neighbour is None:
+        return None
+    mine, theirs = (r["ms"] / (sum(r["work"].values()) or r["bytes"]) for r in (row, neighbour))
+    return mine / theirs
+
+
+def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
+    main = [row for row in gpu["rows"] if row["headline"]]
+    return {
+        "machine": "Measured on {date} on an {device}, with JAX {jax} and NVRTC {nvrtc}.".format(**gpu),
+        "main": table(
+            "Row | Shape | jaxdsp | XLA | Quoted peers | Target | Share of floor | Times real time",
+            (
+                [
+                    *(r["name"], r["shape"], f"**{number(r['ms'])}**", r["others"].get("xla")),
+                    ", ".join(f"{name} {number(ms)}" for name, ms in r["quoted"].items()),
+                    *(r["required"], f"{r['share_of_floor']:.0%}", r.get("times_real_time")),
+                ]
+                for r in main
+            ),
+        ),
+        "implementations": table(
+            "Row | Default | `mma.sync` only | `cuda_simt` | `pallas` | First call, s | Scratch, MiB",
+            (
+                [
+                    *(r["name"], r["ms"], *map(r["others"].get, ("mma", "cuda_simt", "pallas"))),
+                    *(f"{r['first_call_s']:.1f}", f"{r['scratch_bytes'] / 2**20:.0f}"),
+                ]
+                for r in main
+            ),
+        ),
+        "sweep": table(
+            "Row | Shape | jaxdsp | XLA | Share of floor | Cost against its neighbour",
+            (
+                [r["name"], r["shape"], r["ms"], r["others"].get("xla"), f"{r['share_of_floor']:.0%}", ratio]
+                for r in gpu["rows"]
+                if not r["headline"]
+                for ratio in [cost_ratio(r, gpu["rows"])]
+            ),
+        ),
+        "cpu": table(
+            "Row | Share of the work | jaxdsp | NumPy",
+            ([r["name"], f"1/{r['shrink']}", r["ms"], r["others"].get("numpy")] for r in cpu["rows"]),
+        ),
+    }
+
+
+def draw(gpu: dict[str, Any]) -> None:
+    rows = [row for row in gpu["rows"] if row["headline"] and peers(row)]
+    figure, axis = plt.subplots(figsize=(8, 0.27 * len(rows) + 1), layout="constrained")
+    fastest = [min(peers(row).items(), key=lambda peer: peer[1]) for row in rows]
+    gains = [ms / row["ms"] for row, (_, ms) in zip(rows, fastest, strict=True)]
+    bars = axis.barh([row["name"] for row in rows], gains, color="#3b6ea8")
+    axis.bar_label(bars, [f"{gain:.1f}  ({name})" for gain, (name, _) in zip(gains, fastest, strict=True)], padding=3)
+    axis.axvline(1, color="black", linewidth=0.8)
+    axis.set(xlabel=f"Speed over the fastest peer, on an {gpu['device']}", xlim=(0, 1.3 * max(gains)))
+    axis.set_ylim(len(rows) - 0.4, -0.6)
+    axis.spines[["top", "right"]].set_visible(False)
+    figure.savefig(PAGE.with_suffix(".png"), dpi=100)
+
+
+def main() -> None:
+    gpu, cpu = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("gpu", "cpu"))
+    text = PAGE.read_text()
+    for name, body in sections(gpu, cpu).items():
+        text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", body + "\n", text)
+    PAGE.write_text(text)
+    draw(gpu)
+
+
+if __name__ == "__main__":
+    main()
