@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from . import ceil_div
 
+type Term = tuple[tuple[int, int], tuple[int, int]]  # Each operand's significand bits: first, and one past the last.
+
 
 def split_depth(length: int, blocks: int, room: int, shortest: int) -> tuple[int, int]:
     """Cuts a sum of `length` pieces among blocks, where `blocks` leave `room` unfilled: how many runs, and how long."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import Gpu, Kernel, Unsupported, ceil_div, launch
-from .approx_grid import braced, split_depth, sum_splits
+from .approx_grid import Term, braced, split_depth, sum_splits
 
 
 def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarray) -> jax.Array:
@@ -19,7 +19,7 @@ def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarr
     rows, depth, columns = _sizes(a, b)
     stage, column_tiles = 16 // a.itemsize, ceil_div(columns, 32)
     # Building a slice costs as much as reading it for 512 rows.
-    choices = (16, 12, 8, 4, 2) if a.itemsize == 1 else (12, 8, 4, 2)  # Signs take registers.
+    choices = (16, 12, 8, 4, 2) if a.itemsize == 1 else (10, 8, 4, 2)  # Signs take registers.
     thread_rows = min(choices, key=lambda r: ceil_div(rows, 64 * r) * (r + 8))
     tiles = ceil_div(rows, 64 * thread_rows) * column_tiles
     splits, run = split_depth(ceil_div(depth, stage), items * tiles, gpu.multiprocessors, 2)
@@ -39,12 +39,7 @@ def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarr
     shared_bytes = 65536 + 64 * (32 * thread_rows + 4)  # Slices and codes.
     kernel = Kernel("approx_rows.cu", constants, blocks=splits * tiles, threads=256, shared_bytes=shared_bytes)
     operands = a, jnp.pad(b, [(0, spare), (0, -columns % 32)]), jnp.asarray((table.T - offset).astype(np.uint16))
-    sums = sum_splits(launch(gpu, kernel, operands, jax.ShapeDtypeStruct((splits, rows, columns), jnp.int32)))
-    if a.itemsize == 1:
-        return sums
-    a_signs, b_signs = (1 - (codes >> 7 & 2).astype(jnp.int8) for codes in (a, b))
-    negatives = (depth - jnp.matmul(a_signs, b_signs, preferred_element_type=jnp.int32)) >> 1
-    return sums - 65535 * negatives
+    return sum_splits(launch(gpu, kernel, operands, jax.ShapeDtypeStruct((splits, rows, columns), jnp.int32)))
 
 
 def each_table(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarray) -> jax.Array:
@@ -55,9 +50,7 @@ def each_table(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarr
     return _each(gpu, items, (a, b, entries), jnp.int32, types, [((0, 1), (0, 1))])
 
 
-def each_truncated(
-    gpu: Gpu, items: int, a: jax.Array, b: jax.Array, terms: Sequence[tuple[tuple[int, int], tuple[int, int]]]
-) -> jax.Array:
+def each_truncated(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, terms: Sequence[Term]) -> jax.Array:
     """The float32 sums of products, each the integer sum over `terms` of a span of a's bits times a span of b's."""
     return _each(gpu, items, (a, b, b), jnp.float32, {"Element": "float", "Entry": "u16", "Sum": "float"}, terms)
 
@@ -68,7 +61,7 @@ def _each(
     operands: tuple[jax.Array, jax.Array, jax.Array],
     dtype: Any,
     types: dict[str, str],
-    terms: Sequence[tuple[tuple[int, int], tuple[int, int]]],
+    terms: Sequence[Term],
 ) -> jax.Array:
     rows, depth, columns = _sizes(*operands[:2])
     thread_columns = min(4, ceil_div(columns, 32))

@@ -245,7 +245,7 @@ class _Conv:
         # Every image is an item of its own, so that a batch of them can be sharded.
         first = x.ndim - self.geometry.rank - 1
         added = range(first, first + 3 - self.geometry.rank)
-        static = {"implementation": self.implementation, "multiplier": self.multiplier}
+        static: dict[str, Any] = {"implementation": self.implementation, "multiplier": self.multiplier}
         y = CONV(
             lax.expand_dims(x, added), _with_rank(kernel, 4), ranks=(4, 4), geometry=self.geometry.planar(), **static
         )

@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from . import _convolution as convolution
+from ._factorization import Factors
 from ._operation import FASTEST_FIRST, Operation, Site
 from ._table import Table, code_factors, flat_values, look_up
 from ._truncated import BITS, Truncated, bit_span, expansion
@@ -27,18 +28,16 @@ _RUN = 1024  # Elements of K in one of the reference's float matmuls.
 _FEW_ROWS = 96  # Below this, expanding a table costs more than looking every product up.
 
 
-def _in_chunks(function: Callable[[jax.Array], jax.Array], x: jax.Array, axis: int, limit: int) -> jax.Array:
-    """`function(x)`, for a function that treats the slices along `axis` apart, on about `limit` of them at a time."""
-    length, count = x.shape[axis], ceil_div(x.shape[axis], max(1, limit))
+def _in_chunks(function: Callable[[jax.Array], jax.Array], x: jax.Array, limit: int) -> jax.Array:
+    """`function(x)`, for a function that treats rows apart, on at most `limit` of them at a time."""
+    count = ceil_div(len(x), limit)
     if count <= 1:
         return function(x)
-    size = limit if axis else ceil_div(length, count)  # Columns come in whole tiles.
-    whole = jax.eval_shape(function, x)
+    size, whole = ceil_div(len(x), count), jax.eval_shape(function, x)
 
     def add_chunk(i: jax.Array, result: jax.Array) -> jax.Array:
-        start = jnp.minimum(i * size, length - size)  # The last chunk overlaps its neighbour.
-        chunk = function(lax.dynamic_slice_in_dim(x, start, size, axis))
-        return lax.dynamic_update_slice_in_dim(result, chunk, start, axis)
+        start = jnp.minimum(i * size, len(x) - size)  # The last chunk overlaps its neighbour.
+        return lax.dynamic_update_slice_in_dim(result, function(lax.dynamic_slice_in_dim(x, start, size)), start, 0)
 
     return lax.fori_loop(0, count, add_chunk, jnp.zeros(whole.shape, whole.dtype))
 
@@ -48,41 +47,35 @@ def _rows_that_fit(site: Site, row_bytes: int, fewest: int = 1) -> int:
     return max(fewest, budget // max(1, site.items * row_bytes))
 
 
-def _is_factored(multiplier: Multiplier, codes: Any) -> bool:
-    return isinstance(multiplier, Truncated) or code_factors(multiplier, codes.dtype.itemsize) is not None
+def _factors(table: Table, codes: Any) -> Factors | None:
+    return code_factors(table, codes.dtype.itemsize)
 
 
-def _expand(b: jax.Array, multiplier: Multiplier) -> tuple[Any, jax.Array]:
-    """How to make the first operand's terms (spans, or factors by code), and `b`'s terms along a new first axis."""
-    if isinstance(multiplier, Truncated):
-        a_spans, b_spans = zip(*expansion(multiplier, 8, for_sums=True), strict=True)
-        terms = jnp.stack([bit_span(b, span) for span in b_spans])
-        return a_spans, terms.astype(jnp.bfloat16)
-    factors = code_factors(multiplier, b.itemsize)
-    assert factors is not None
-    return factors[0], jnp.asarray(factors[1].T)[:, b]
+def _is_looked_up(multiplier: Multiplier, codes: Any) -> TypeGuard[Table]:
+    return isinstance(multiplier, Table) and _factors(multiplier, codes) is None
 
 
 def _reference(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
     depth, columns = b.shape
     if isinstance(multiplier, Truncated):
         row_bytes = 8 * (min(depth, _RUN) + columns)
-        return _in_chunks(lambda rows: _sum_of_terms(rows, b, multiplier), a, 0, _rows_that_fit(site, row_bytes, 1024))
-    if _is_factored(multiplier, a):
-        factors, terms = _expand(b, multiplier)
-        tall = terms.swapaxes(0, 1).reshape(depth * len(terms), columns)
+        return _in_chunks(lambda rows: _sum_of_terms(rows, b, multiplier), a, _rows_that_fit(site, row_bytes, 1024))
+    # On CUDA, XLA's int8 matmul has returned wrong sums for short K, so the products are looked up there.
+    if site.platform != "cuda" and (factors := _factors(multiplier, a)):
+        left, right = map(jnp.asarray, factors)
+        tall = right[b].swapaxes(1, 2).reshape(depth * right.shape[1], columns)
 
         def product(rows: jax.Array) -> jax.Array:
-            wide = jnp.asarray(factors)[rows].reshape(len(rows), len(tall))
+            wide = left[rows].reshape(len(rows), len(tall))
             return jnp.matmul(wide, tall, preferred_element_type=jnp.int32)
 
-        return _in_chunks(product, a, 0, _rows_that_fit(site, len(tall), 256))
+        return _in_chunks(product, a, _rows_that_fit(site, len(tall), 256))
 
     def look_up_rows(rows: jax.Array) -> jax.Array:
         return look_up(rows[:, :, None], b[None], flat_values(multiplier)).sum(axis=1, dtype=jnp.int32)
 
     # On an accelerator XLA fuses the lookups into the sum.
-    return _in_chunks(look_up_rows, a, 0, _rows_that_fit(site, 4 * b.size if site.platform == "cpu" else columns))
+    return _in_chunks(look_up_rows, a, _rows_that_fit(site, 4 * b.size if site.platform == "cpu" else columns))
 
 
 def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated) -> jax.Array:
@@ -105,21 +98,17 @@ def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated) -> jax.Arra
 
 def _on_tensor_cores(site: Site, x: jax.Array, b: jax.Array, multiplier: Multiplier, window: Any = None) -> jax.Array:
     """`b` is `(tap, channel, feature)`."""
-    multiply = approx_terms.truncated if isinstance(multiplier, Truncated) else approx_terms.factored
-    return multiply(site.gpu, site.items, x, *_expand(b, multiplier), window)
+    if isinstance(multiplier, Truncated):
+        return approx_terms.truncated(site.gpu, site.items, x, b, expansion(multiplier, 8, for_sums=True), window)
+    factors = _factors(multiplier, x)
+    assert factors is not None
+    return approx_terms.factored(site.gpu, site.items, x, b, factors, window)
 
 
 def _cuda(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
-    if isinstance(multiplier, Table) and not _is_factored(multiplier, a):
+    if _is_looked_up(multiplier, a):
         return approx_products.table_rows(site.gpu, site.items, a, b, multiplier.values)
-    # The second operand's terms are larger than it is, so a large one is expanded some columns at a time.
-    rows, columns = len(a), b.shape[1]
-    terms = jax.eval_shape(lambda b: _expand(b, multiplier)[1], b)
-    term_bytes = terms.size * terms.dtype.itemsize
-    budget = max(_SCRATCH_BYTES // site.items, (a.nbytes + b.nbytes + 4 * rows * columns) // 5)
-    column_bytes = (term_bytes + b.nbytes) // columns + 4 * rows
-    limit = columns if term_bytes <= budget else max(128, budget // column_bytes // 128 * 128)
-    return _in_chunks(lambda part: _on_tensor_cores(site, a, part[None], multiplier), b, 1, limit)
+    return _on_tensor_cores(site, a, b[None], multiplier)
 
 
 def _cuda_simt(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
@@ -131,24 +120,25 @@ def _cuda_simt(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier
 def _pallas(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
     from .pallas_kernels import approx
 
-    if isinstance(multiplier, Table) and not _is_factored(multiplier, a):
-        return approx.sum_of_lookups(a, b, look_up, flat_values(multiplier), site.interpret)
-    recipe, terms = _expand(b, multiplier)
     if isinstance(multiplier, Truncated):
-        return approx.sum_of_terms(a, lambda x, i: bit_span(x, recipe[i]), terms, [], site.interpret)
+        terms = expansion(multiplier, 8, for_sums=True)
+        b_terms = jnp.stack([bit_span(b, span) for _, span in terms]).astype(jnp.bfloat16)
+        return approx.sum_of_terms(a, lambda x, i: bit_span(x, terms[i][0]), b_terms, [], site.interpret)
+    if (factors := _factors(multiplier, a)) is None:
+        return approx.sum_of_lookups(a, b, look_up, flat_values(multiplier), site.interpret)
+    left, right = factors
 
     def factor(codes: jax.Array, i: int, words: Any) -> jax.Array:
-        return words[codes.astype(jnp.int32) + i // 4 * len(recipe)] >> 8 * (i % 4)
+        return words[codes.astype(jnp.int32) + i // 4 * len(left)] >> 8 * (i % 4)
 
-    return approx.sum_of_terms(
-        a, factor, terms, [jnp.asarray(approx_terms.factor_words(recipe).ravel())], site.interpret
-    )
+    words = jnp.asarray(approx_terms.factor_words(left).ravel())
+    return approx.sum_of_terms(a, factor, jnp.asarray(right.T)[:, b], [words], site.interpret)
 
 
 def _prefer_matmul(site: Site, a: Any, b: Any, *, multiplier: Multiplier) -> tuple[str, ...]:
-    if _is_factored(multiplier, a):
-        return ("cuda", "reference") if isinstance(multiplier, Truncated) else FASTEST_FIRST
-    return FASTEST_FIRST[1:] if a.shape[0] < _FEW_ROWS else FASTEST_FIRST
+    if isinstance(multiplier, Truncated):
+        return "cuda", "reference"  # Even with no tensor cores, a few float32 matmuls beat emulating each product.
+    return FASTEST_FIRST[1:] if _is_looked_up(multiplier, a) and a.shape[0] < _FEW_ROWS else FASTEST_FIRST
 
 
 def _by_patches(matmul: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -169,7 +159,7 @@ def _by_patches(matmul: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
             sums = jax.vmap(per_group, (1, 0), 1)(rows, matrices) if groups > 1 else per_group(rows[:, 0], matrices[0])
             return sums.reshape(len(images), *geometry.output_size, kernel.shape[-1])
 
-        return _in_chunks(some_images, x, 0, _rows_that_fit(site, pixels * groups * depth * x.itemsize))
+        return _in_chunks(some_images, x, _rows_that_fit(site, pixels * groups * depth * x.itemsize))
 
     return convolve
 
@@ -177,7 +167,7 @@ def _by_patches(matmul: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 def _cuda_conv(
     site: Site, x: jax.Array, kernel: jax.Array, *, multiplier: Multiplier, geometry: convolution.Geometry
 ) -> jax.Array:
-    if not _is_factored(multiplier, x):
+    if _is_looked_up(multiplier, x):
         return _by_patches(_cuda)(site, x, kernel, multiplier=multiplier, geometry=geometry)
     shape = (len(x), *geometry.output_size, kernel.shape[-1])
     if max(geometry.input_dilation) > 1:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import _checks as checks
+from .ffi.approx_grid import Term
 
 type Span = tuple[int, int]  # Significand bits from `first` to before `last`. Bit 0 is the hidden bit.
-type Term = tuple[Span, Span]
 
 BITS = 24  # In a float32 significand.
 _NEGLIGIBLE = 26  # All partial products this far below the leading one sum to less than 2^-20 of it.
@@ -65,7 +65,8 @@ def expansion(multiplier: Truncated, width: int, *, for_sums: bool = False) -> t
             if end > p:
                 same = list(step)
                 terms.append(((p, end), (same[0], same[-1] + 1)))
-    return tuple(sorted(terms)) or (((1, 1), (1, 1)),)
+    # The smallest come first, so that a running sum loses less of them.
+    return tuple(sorted(terms, key=lambda term: (-term[0][0], -term[1][0]))) or (((1, 1), (1, 1)),)
 
 
 def bit_span(x: jax.Array, span: Span | jax.Array) -> jax.Array:

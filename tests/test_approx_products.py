@@ -77,6 +77,16 @@ def test_matmul_with_more_tiles_than_multiprocessors(name, implementation):
     assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows], distinct, b, multiplier)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [(8, 4), (16, 12), "low", "medium"], ids=str)
+def test_weights_too_large_to_expand_beforehand(name):
+    multiplier, rng = oracle.multiplier(name), np.random.default_rng(0)
+    a, b = oracle.operands(multiplier, (7, 4099), (4099, 11))
+    rows, columns = rng.integers(0, 7, 2050), rng.integers(0, 11, 4201)
+    actual = jaxdsp.approx_matmul(a[rows], b[:, columns], multiplier)
+    assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows][:, columns], a, b, multiplier)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["low", "random"])
 def test_an_operand_above_2_to_the_31_elements(name):
@@ -192,7 +202,7 @@ def test_empty_axes(name, sizes):
 def test_chunks_join_up(name, implementation, monkeypatch):
     monkeypatch.setattr(_approx_products, "_SCRATCH_BYTES", 20_000)
     monkeypatch.setattr(_approx_products, "_CACHE_BYTES", 20_000)
-    check_matmul(name, *((3, 67, 300) if implementation == "cuda" else (1027, 9, 5)), implementation)
+    check_matmul(name, 1027, 9, 5, implementation)
     multiplier = oracle.multiplier(name)
     x, kernel = oracle.operands(multiplier, (7, 12, 12, 4), (3, 3, 4, 2))
     actual = jaxdsp.approx_conv(x, kernel, multiplier, padding="VALID", implementation=implementation)

@@ -39,7 +39,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
   Shared& shared = memory[0];
   const Tile tile(blockIdx.x);
   const Element* image = tile.image(x, batch);
-  const u8* terms = tile.weights(weights, batch);
+  const u8* own_weights = tile.weights(weights, batch);
   const u32 skew = u64(image) % 16;
   if constexpr (CONVOLUTION) {
     locate_windows<THREADS>(shared, tile, threadIdx.x);
@@ -50,9 +50,14 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     if (stage < RUN) {
       const u32 slot = stage % STAGES;
       gather<THREADS>(shared, slot, image, tile, stage, threadIdx.x);
+      if constexpr (RAW_WEIGHTS) {
+        gather_weights<THREADS>(shared, slot, own_weights, tile, stage, threadIdx.x);
+      } else {
+        const u8* terms = own_weights + u64(stage) * WEIGHT_BYTES;
 #pragma unroll 4
-      for (u32 byte = 16 * threadIdx.x; byte < WEIGHT_BYTES; byte += 16 * THREADS)
-        copy_async<16>(shared_address(shared.stages[slot].weights) + byte, terms + u64(stage) * WEIGHT_BYTES + byte);
+        for (u32 byte = 16 * threadIdx.x; byte < WEIGHT_BYTES; byte += 16 * THREADS)
+          copy_async<16>(shared_address(shared.stages[slot].weights) + byte, terms + byte);
+      }
     }
     copy_commit();
   };
@@ -66,6 +71,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     copy_wait<STAGES - 2>();
     __syncthreads();
     fetch(stage + STAGES - 1);
+    if constexpr (RAW_WEIGHTS) {
+      expand_weights<THREADS>(shared, stage % STAGES, threadIdx.x);
+      __syncthreads();
+    }
     if constexpr (IS_TABLE) {
       multiply(sums, shared, stage % STAGES, skew);
     } else {
@@ -75,5 +84,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
       for (int i = 0; i < ROW_TILES * SUMS; ++i) sums[i / SUMS][i % SUMS] += partial[i / SUMS][i % SUMS];
     }
   }
-  store(out, tile, sums);
+  store(out, tile, sums, shared);
 }

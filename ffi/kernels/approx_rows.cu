@@ -8,8 +8,7 @@
 //   out      (split of K, ROWS, COLUMNS). BASE, added once, undoes the table's offset and the padding of K
 //
 // A turn adds two values of k and builds the next two slices. Neighbouring rows take the two in opposite orders, so
-// they never meet in a bank. A negative product of two-byte codes is added as its complement, 65535 - |product|, and
-// the caller takes the 65535s off.
+// they never meet in a bank. With two-byte codes, the instruction that adds a product also applies its sign.
 #include "approx.cuh"
 
 constexpr int THREADS = 256, TILE_ROWS = 64 * THREAD_ROWS, COLUMN_TILES = ceil_div(COLUMNS, 32);
@@ -23,7 +22,18 @@ struct Shared {
   uint2 codes[2][4][ROW_PAIRS * 64 + 4];   // [stage % 2][word of 16 bytes of K][two of a quad's rows][quad]
 };
 
-using EightCodes = Words<2 * sizeof(Code)>;
+using FourCodes = Words<sizeof(Code)>;
+
+// The columns of chunk q, among the 32 from `row`: 4q to 4q + 3, and the four that lie 16 on.
+struct EightCodes {
+  u32 at[2 * sizeof(Code)];
+
+  DEVICE EightCodes(const FourCodes* row, u32 q) {
+    const FourCodes first = row[q], second = row[q + 4];
+#pragma unroll
+    for (int i = 0; i < sizeof(Code); ++i) at[i] = first.at[i], at[sizeof(Code) + i] = second.at[i];
+  }
+};
 
 DEVICE u32 own_quad() { return threadIdx.x / 4; }  // Four threads share rows, and take 8 columns each.
 DEVICE u32 own_parity() { return own_quad() % 2; }
@@ -47,10 +57,9 @@ DEVICE u32 load_codes(const Code* row, u32 k) {
 // One thread's share of building two slices: 8 columns of one of them, for 8 values of a from own_a(). The loads of a
 // quarter of a warp cover each bank once, and so do its stores.
 struct Piece {
-  EightCodes b;
   Words<4> columns[8];
 
-  DEVICE Piece(const uint4* table, const EightCodes& codes) : b(codes) {
+  DEVICE Piece(const uint4* table, const EightCodes& b) {
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
       const uint4 entries = __ldg(table + code_at<Code>(b.at, n) % 256 * 32);
@@ -62,48 +71,61 @@ struct Piece {
     u8* to = shared.slices + own_a() * 256 + turn % 2 * 128 + own_parity() * 64 + (own_chunk() ^ threadIdx.x % 4) * 16;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      auto pair = [&](int n) {
-        const u32 signs = SIGN_MAGNITUDE ? (b.at[n / 2] >> 8 & 0x10001) * 0xffff : 0;
-        return __byte_perm(columns[n].at[i / 2], columns[n + 1].at[i / 2], i % 2 ? 0x7632 : 0x5410) ^ signs;
-      };
+      const u32 halves = i % 2 ? 0x7632 : 0x5410;
+      auto pair = [&](int n) { return __byte_perm(columns[n].at[i / 2], columns[n + 1].at[i / 2], halves); };
       *reinterpret_cast<uint4*>(to + 256 * i) = {pair(0), pair(2), pair(4), pair(6)};
     }
   }
 };
 
-// Sums of 8 columns of one row. Whole words are added and may wrap; the high halves' sums recover the low halves'.
-struct Sums {
-  u32 whole[4] = {}, high[4] = {};
+// `sum` plus the unsigned halves of `word` times the two signed bytes of `factors`' half HALF.
+template <int HALF>
+DEVICE u32 add_halves(u32 sum, u32 word, u32 factors) {
+  if constexpr (HALF) asm("dp2a.hi.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(factors));
+  else asm("dp2a.lo.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(factors));
+  return sum;
+}
 
-  // Adds the slices' rows for the two of `codes` that belong to this turn.
-  DEVICE void add(const Shared& shared, u32 codes, u32 turn) {
+// Sums of 8 columns of one row. For one-byte codes, `low` adds whole words and may wrap, and `high` corrects it.
+struct Sums {
+  u32 low[4] = {}, high[4] = {};
+
+  // Adds the slices' rows for the two of `codes` that belong to this turn. Each word of `signs` has those of
+  // two columns, as the bytes (+-1, 0, 0, +-1).
+  DEVICE void add(const Shared& shared, u32 codes, u32 turn, const u32 (&signs)[2][4]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 parity = own_parity() ^ i, byte = (2 * turn % PER_WORD + parity) * sizeof(Code);
       const u32 place = turn % 2 * 128 + parity * 64 + threadIdx.x % 4 * 16;
       const u32 twice = __byte_perm(codes, 0, 0x4400 + 0x11 * byte);
       const auto row = *reinterpret_cast<const Words<4>*>(shared.slices + (twice & 0xff30 ^ place));
-      const u32 sign = SIGN_MAGNITUDE ? -(codes >> (8 * byte + 8) & 1) : 0;
+      const u32 negate = (codes >> (8 * byte + 8) & 1) * 0xfe0000fe;
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        const u32 word = row.at[c] ^ sign;
-        whole[c] += word, high[c] = __dp2a_lo(word, 0x0100u, high[c]);
+        const u32 factors = SIGN_MAGNITUDE ? signs[i][c] ^ negate : 0x01000001;
+        low[c] = SIGN_MAGNITUDE ? add_halves<0>(low[c], row.at[c], factors) : low[c] + row.at[c];
+        high[c] = add_halves<1>(high[c], row.at[c], factors);
       }
     }
   }
 
-  DEVICE int at(int column) const { return column % 2 ? high[column / 2] : whole[column / 2] - (high[column / 2] << 16); }
+  DEVICE int at(int column) const {
+    return column % 2 ? high[column / 2] : low[column / 2] - (SIGN_MAGNITUDE ? 0 : high[column / 2] << 16);
+  }
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
-    const Code* a, const EightCodes* __restrict__ b, const uint4* table, int* out, const __grid_constant__ Batch batch) {
+    const Code* a, const FourCodes* __restrict__ b, const uint4* table, int* out, const __grid_constant__ Batch batch) {
   extern __shared__ __align__(16) Shared memory[];
   Shared& shared = memory[0];
   const u32 item = blockIdx.x / TILES, tile = blockIdx.x % TILES, split = tile / (TILES / SPLITS);
   const u32 row = tile / COLUMN_TILES % ROW_TILES * TILE_ROWS + own_quad(), word = threadIdx.x % 4;
-  constexpr u64 B_PITCH = 4 * COLUMN_TILES;
+  constexpr u64 B_PITCH = 8 * COLUMN_TILES;
   a += (batch.item(0, item) * ROWS + row) * DEPTH;
-  b += ((batch.item(1, item) * SPLITS + split) * 2 * TURNS + own_parity()) * B_PITCH + tile % COLUMN_TILES * 4 + own_chunk();
+  b += ((batch.item(1, item) * SPLITS + split) * 2 * TURNS) * B_PITCH + tile % COLUMN_TILES * 8;
+  auto to_build = [&](u32 turn) {
+    return EightCodes(b + (2 * min(turn, TURNS - 1) + own_parity()) * B_PITCH, own_chunk());
+  };
   table += own_a() / 8;
 
   auto has_row = [&](u32 r) { return r < THREAD_ROWS && (ROWS % TILE_ROWS == 0 || row + 64 * r < ROWS); };
@@ -114,8 +136,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
   };
 #pragma unroll
   for (int pair = 0; pair < ROW_PAIRS; ++pair) shared.codes[0][word][pair * 64 + own_quad()] = fetch_codes(0, pair);
-  Piece(table, b[0]).store(shared, 0);
-  Piece piece(table, b[2 * B_PITCH]);
+  Piece(table, to_build(0)).store(shared, 0);
+  Piece piece(table, to_build(1));
   __syncthreads();
 
   Sums sums[THREAD_ROWS];
@@ -126,12 +148,20 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     uint2 fetched[PAIRS_A_TURN];
 #pragma unroll
     for (int i = 0; i < PAIRS_A_TURN; ++i) fetched[i] = fetch_codes(stage + 1, first_pair + i);
-    const EightCodes later = b[min(turn + 2, TURNS - 1) * 2 * B_PITCH];
+    const EightCodes later = to_build(turn + 2);
+    u32 signs[2][4];
+    if constexpr (SIGN_MAGNITUDE)
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const EightCodes own(b + (2 * turn + (own_parity() ^ i)) * B_PITCH, word);
+#pragma unroll
+        for (int c = 0; c < 4; ++c) signs[i][c] = (own.at[c] >> 8 & 1 | own.at[c] & 1 << 24) * 0xfe ^ 0x01000001;
+      }
 #pragma unroll
     for (int pair = 0; pair < ROW_PAIRS; ++pair) {
       const uint2 codes = shared.codes[stage % 2][2 * turn / PER_WORD % 4][pair * 64 + own_quad()];
-      sums[2 * pair].add(shared, codes.x, turn);
-      sums[2 * pair + 1].add(shared, codes.y, turn);
+      sums[2 * pair].add(shared, codes.x, turn, signs);
+      sums[2 * pair + 1].add(shared, codes.y, turn, signs);
     }
     piece.store(shared, turn + 1);
     piece = Piece(table, later);
@@ -141,13 +171,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     __syncthreads();
   }
 
-  const u32 column = tile % COLUMN_TILES * 32 + 8 * word, base = split ? 0 : BASE;
-  out += ((u64(item) * SPLITS + split) * ROWS + row) * COLUMNS + column;
+  const u32 column = tile % COLUMN_TILES * 32, warp_row = row - own_quad() % 8, base = split ? 0 : BASE;
+  out += ((u64(item) * SPLITS + split) * ROWS + warp_row) * COLUMNS + column;
+  StoreScratch& scratch = reinterpret_cast<StoreScratch*>(shared.slices)[threadIdx.x / 32];
 #pragma unroll
   for (int r = 0; r < THREAD_ROWS; ++r)
-#pragma unroll
-    for (int c = 0; c < 8; c += 4) {
-      auto sum = [&](int i) { return int(sums[r].at(c + i) + base); };
-      if (has_row(r)) store_four<32>(out + u64(64 * r) * COLUMNS + c, column + c, {sum(0), sum(1), sum(2), sum(3)});
-    }
+    store_rows<32>(out + u64(64 * r) * COLUMNS, COLUMNS, ROWS - int(warp_row + 64 * r), COLUMNS - int(column), scratch,
+                   [&](int c, int i) { return int(sums[r].at(c / 4 + i) + base); });
 }

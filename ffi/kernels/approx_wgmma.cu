@@ -1,6 +1,6 @@
 // Approximate matmuls and convolutions as sums of exact products, on Hopper. approx_terms.cuh has the layouts.
 //
-// One warp group gathers x and fetches the weights' terms, running ahead across tiles. Two others make x's terms in
+// One warp group gathers x and fetches or makes the weights' terms, running ahead across tiles. Two others make x's terms in
 // registers and multiply, each filling the tensor cores while the other prepares or adds. Tensor cores round their
 // running sum toward zero, so a float sum stays in them for one stage only, and is then added in ordinary float32.
 #include "approx_terms.cuh"
@@ -24,9 +24,86 @@ DEVICE void multiply(Sum (&sums)[SUMS], const Shared& shared, u32 slot, u32 row,
       wgmma_fence();
       product(sums, a, weights + (step * PRODUCTS + p) * PRODUCT_BYTES / 16, !FRESH || step || p);
       wgmma_commit();
-      wgmma_wait<PENDING>();  // It frees the registers of earlier terms.
+      wgmma_wait<1>();  // It frees the registers of earlier terms.
     }
   }
+}
+
+DEVICE void consume(Shared& shared, const Element* x, Sum* out, const Batch& batch) {
+  u32 turn = 0;
+  for (u32 index = blockIdx.x; index < TILES * batch.count; index += gridDim.x) {
+    const u32 skew = SKEWED ? u64(Tile(index).image(x, batch)) % 16 : 0;
+    Sum sums[ROW_TILES][SUMS] = {};
+    [[maybe_unused]] Sum partial[SUMS] = {};
+#pragma unroll 1
+    for (u32 stage = 0; stage < RUN; ++stage, ++turn) {
+      const u32 slot = turn % STAGES;
+      barrier_wait(shared.full + slot, turn / STAGES % 2);
+#pragma unroll
+      for (int h = 0; h < ROW_TILES; ++h) {
+        if constexpr (IS_TABLE) {
+          multiply<false>(sums[h], shared, slot, own_row(h), skew);
+        } else {
+          multiply<true>(partial, shared, slot, own_row(h), skew);
+          wgmma_wait<0>();
+          pin(partial);
+#pragma unroll
+          for (int i = 0; i < SUMS; ++i) sums[h][i] += partial[i];
+          pin(sums[h]);
+        }
+      }
+      if constexpr (IS_TABLE) wgmma_wait<0>(), pin(sums);
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) barrier_arrive(shared.empty + slot);
+    }
+    store(out, Tile(index), sums, shared);
+  }
+}
+
+DEVICE void produce(Shared& shared, const Element* x, const u8* weights, const Batch& batch) {
+  constexpr int LAG = STAGES > 2 ? STAGES / 2 : 0;  // Raw weights are expanded this many turns after their copies start.
+  const u32 thread = threadIdx.x - CONSUMERS;
+  auto finish_raw = [&](u32 turn) {
+    copy_commit();
+    copy_wait<LAG>();
+    if (int(turn) < LAG) return;
+    sync_threads<PRODUCERS>(1);
+    expand_weights<PRODUCERS>(shared, (turn - LAG) % STAGES, thread);
+    fence_async_proxy();
+    barrier_arrive(shared.full + (turn - LAG) % STAGES);
+  };
+
+  u32 turn = 0;
+  for (u32 index = blockIdx.x; index < TILES * batch.count; index += gridDim.x) {
+    const Tile tile(index);
+    if constexpr (CONVOLUTION) {
+      sync_threads<PRODUCERS>(1);
+      locate_windows<PRODUCERS>(shared, tile, thread);
+      sync_threads<PRODUCERS>(1);
+    }
+    const Element* image = tile.image(x, batch);
+    const u8* own_weights = tile.weights(weights, batch);
+#pragma unroll 1
+    for (u32 stage = 0; stage < RUN; ++stage, ++turn) {
+      const u32 slot = turn % STAGES;
+      barrier_wait(shared.empty + slot, turn / STAGES % 2 ^ 1);
+      if constexpr (RAW_WEIGHTS) {
+        gather_weights<PRODUCERS>(shared, slot, own_weights, tile, stage, thread);
+      } else if (thread == 0) {
+        const u8* terms = own_weights + u64(stage) * WEIGHT_BYTES;
+        barrier_expect(shared.full + slot, WEIGHT_BYTES);
+        load_bulk(shared_address(shared.stages[slot].weights), shared.full + slot, terms, WEIGHT_BYTES);
+      }
+      gather<PRODUCERS>(shared, slot, image, tile, stage, thread);
+      if constexpr (RAW_WEIGHTS) finish_raw(turn);
+      else barrier_arrive_after_copies(shared.full + slot);
+    }
+  }
+  if constexpr (RAW_WEIGHTS)
+#pragma unroll 1
+    for (int i = 0; i < LAG; ++i) finish_raw(turn++);
+  copy_commit();
+  copy_wait<0>();
 }
 
 extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void kernel(
@@ -34,69 +111,19 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void kernel(
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x < STAGES) {
-    barrier_init(shared.full + threadIdx.x, PRODUCERS + 1);
+    barrier_init(shared.full + threadIdx.x, PRODUCERS + !RAW_WEIGHTS);
     barrier_init(shared.empty + threadIdx.x, CONSUMERS / 32);
     fence_async_proxy();
   }
+  load_factors<CONSUMERS + PRODUCERS>(shared, factors, threadIdx.x);
   __syncthreads();
 
-  u32 turn = 0;
+  constexpr bool CROWDED = (ROW_TILES + !IS_TABLE) * SUMS > 128;  // Floats in the largest tiles.
   if (warp_index() >= CONSUMERS / 32) {
-    release_registers<40>();
-    const u32 thread = threadIdx.x - CONSUMERS;
-    for (u32 index = blockIdx.x; index < TILES * batch.count; index += gridDim.x) {
-      const Tile tile(index);
-      if constexpr (CONVOLUTION) {
-        sync_threads<PRODUCERS>(1);
-        locate_windows<PRODUCERS>(shared, tile, thread);
-        sync_threads<PRODUCERS>(1);
-      }
-      const Element* image = tile.image(x, batch);
-      const u8* terms = tile.weights(weights, batch);
-#pragma unroll 1
-      for (u32 stage = 0; stage < RUN; ++stage, ++turn, terms += WEIGHT_BYTES) {
-        const u32 slot = turn % STAGES;
-        barrier_wait(shared.empty + slot, turn / STAGES % 2 ^ 1);
-        if (thread == 0) {
-          barrier_expect(shared.full + slot, WEIGHT_BYTES);
-          load_bulk(shared_address(shared.stages[slot].weights), shared.full + slot, terms, WEIGHT_BYTES);
-        }
-        gather<PRODUCERS>(shared, slot, image, tile, stage, thread);
-        barrier_arrive_after_copies(shared.full + slot);
-      }
-    }
-    copy_commit();
-    copy_wait<0>();
+    release_registers<CROWDED ? 40 : 88>();
+    produce(shared, x, weights, batch);
   } else {
-    claim_registers<232>();
-    load_factors<CONSUMERS>(shared, factors, threadIdx.x);
-    if constexpr (IS_TABLE) sync_threads<CONSUMERS>(2);
-    for (u32 index = blockIdx.x; index < TILES * batch.count; index += gridDim.x) {
-      const u32 skew = SKEWED ? u64(Tile(index).image(x, batch)) % 16 : 0;
-      Sum sums[ROW_TILES][SUMS] = {};
-#pragma unroll 1
-      for (u32 stage = 0; stage < RUN; ++stage, ++turn) {
-        const u32 slot = turn % STAGES;
-        barrier_wait(shared.full + slot, turn / STAGES % 2);
-#pragma unroll
-        for (int h = 0; h < ROW_TILES; ++h) {
-          if constexpr (IS_TABLE) {
-            multiply<false>(sums[h], shared, slot, own_row(h), skew);
-          } else {
-            Sum partial[SUMS];
-            multiply<true>(partial, shared, slot, own_row(h), skew);
-            wgmma_wait<0>();
-            pin(partial);
-#pragma unroll
-            for (int i = 0; i < SUMS; ++i) sums[h][i] += partial[i];
-            pin(sums[h]);
-          }
-        }
-        if constexpr (IS_TABLE) wgmma_wait<0>(), pin(sums);
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) barrier_arrive(shared.empty + slot);
-      }
-      store(out, Tile(index), sums);
-    }
+    claim_registers<CROWDED ? 232 : 208>();
+    consume(shared, x, out, batch);
   }
 }

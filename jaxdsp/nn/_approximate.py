@@ -112,7 +112,8 @@ def _switch(
     attribute, exact, drop_in = next(hook for kind, hook in _HOOKS.items() if isinstance(layer, kind))
     current, keywords = getattr(layer, attribute), {}
     if isinstance(current, functools.partial) and "rope" in current.keywords:
-        current, keywords, exact = current.func, current.keywords, attention.dot_product_attention_with_rope
+        keywords, exact = current.keywords, attention.dot_product_attention_with_rope
+        current = current.func
     if not (current is None or current is exact or isinstance(current, drop_in)):
         raise refusal
     scales = None if drop_in is drop_ins.Attention else scales

@@ -1,0 +1,49 @@
+// The terms of an approximate product's operands, and how those of the weights are laid out for the tensor cores.
+//
+// A term of a float is a span of its significand's bits, as bfloat16. The terms of a table's code are int8 factors,
+// looked up four to a word. A step is 16 elements of K and takes PRODUCTS tensor-core instructions. Its weights are
+//   [product][column / 8][half of K][column % 8][16 bytes]
+// with K and the columns permuted, so that a thread multiplies four neighbours in K and sums four neighbouring columns.
+#pragma once
+#include "approx.cuh"
+
+constexpr bool IS_TABLE = sizeof(Element) < 4;
+constexpr int DEPTH = TAPS * CHANNELS, PRODUCT_BYTES = 32 * TILE_COLUMNS, STEP_BYTES = PRODUCTS * PRODUCT_BYTES;
+constexpr int WEIGHT_PITCH = GROUPS * WEIGHT_COLUMNS, GROUP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
+constexpr int FACTOR_WORDS = PRODUCTS / 2 * CODES;  // Of one operand: [word][code]. The last code's factors are zero.
+
+// Significand bits `first` to before `last` of two floats, as a pair of bfloat16.
+DEVICE u32 span_pair(u32 u, u32 v, int first, int last) {
+  auto top = [](u32 x, int bits) { return __uint_as_float(x & ~0u << (24 - bits)); };
+  auto span = [&](u32 x) { return __float_as_uint(top(x, last) - top(x, first)); };
+  return first ? __byte_perm(span(u), span(v), 0x7632) : __byte_perm(u, v, 0x7632) & (0xffff << (8 - last) & 0xffff) * 0x10001u;
+}
+
+DEVICE u32 bits_of(u8 code) { return code; }
+DEVICE u32 bits_of(u16 code) { return code; }
+
+// Makes one of the 2 TILE_COLUMNS parts of a step's weights: 16 bytes of each product.
+// The step starts at `first_k`, `weight(k, column)` reads from it, and `factors` has a word every STRIDE.
+template <int STRIDE, typename Weight>
+DEVICE void expand_part(u8* step, u32 part, u32 first_k, Weight weight, const u32* factors) {
+  const u32 half = part / 8 % 2, column = part / 32 * 16 + part % 8 / 2 * 4 + part / 16 % 2 * 2 + part % 2;
+  u32 values[4][2];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const u32 k = i / 2 * 4 + (IS_TABLE ? i % 2 * 2 + half : 2 * half + i % 2);
+    const bool is_padding = first_k + k >= DEPTH || (TRUE_CHANNELS < CHANNELS && (first_k + k) % CHANNELS >= TRUE_CHANNELS);
+    values[i / 2][i % 2] = IS_TABLE && is_padding ? u32(CODES - 1) : bits_of(weight(k, column));
+  }
+#pragma unroll
+  for (int p = 0; p < PRODUCTS; ++p) {
+    auto word = [&](int q) {
+      if constexpr (IS_TABLE) {
+        return factors[(p / 2 * CODES + values[q][p % 2]) * STRIDE];
+      } else {
+        constexpr int FIRST[] = WEIGHT_FIRST_BITS, LAST[] = WEIGHT_LAST_BITS;
+        return span_pair(values[q][0], values[q][1], FIRST[p], LAST[p]);
+      }
+    };
+    reinterpret_cast<uint4*>(step + p * PRODUCT_BYTES)[part] = make_uint4(word(0), word(1), word(2), word(3));
+  }
+}
