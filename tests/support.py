@@ -43,6 +43,12 @@ def assert_close(actual, expected, tolerance=0.0):
             np.testing.assert_array_equal(got, wanted.astype(got.dtype))
 
 
+def assert_nothing_gathered(compiled):
+    """No device needs another's operands, except those of an FFT in older JAX, whose XLA cannot partition it."""
+    text = compiled.as_text()
+    assert "all-gather" not in text or (jax.__version_info__ < (0, 12, 1) and " fft(" in text)
+
+
 @contextlib.contextmanager
 def pretend_gpu(gpu=None, compile_cubin=lambda *_: _nvrtc.Cubin(b"no code", "")):
     """Lets operations lower for `gpu` (Hopper by default) with no launcher, and by default with no NVRTC either."""

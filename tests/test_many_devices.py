@@ -17,7 +17,7 @@ from recordings import write_guppi
 import jaxdsp
 from jaxdsp import io
 from operations.correlate import visibilities
-from support import as_complex, assert_close, int8
+from support import as_complex, assert_close, assert_nothing_gathered, int8
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_coarse_channels_are_split_and_correlated_where_they_lie(voltages, shard
 
     sharded = jax.device_put(voltages, sharding)
     compiled = jax.jit(pipeline).lower(sharded).compile()
-    assert "all-gather" not in compiled.as_text()
+    assert_nothing_gathered(compiled)
     assert_close(compiled(sharded), jax.jit(pipeline)(jax.device_put(voltages, jax.devices("cpu")[0])))
 
 

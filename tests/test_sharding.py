@@ -19,7 +19,7 @@ import operations
 from jaxdsp import ffi
 from jaxdsp._operation import Operation, Site
 from jaxdsp.ffi import _launch, _nvrtc
-from support import assert_close
+from support import assert_close, assert_nothing_gathered
 
 HOPPER = jaxdsp.Gpu.of(90)
 ENTRIES = operations.collect("ENTRIES")
@@ -37,7 +37,7 @@ def sharded(function, operands, axes, mode):
     placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(operands, specs, strict=True)]
     with jax.set_mesh(mesh):
         compiled = jax.jit(lambda *args: function(*args)).lower(*placed).compile()
-    assert "all-gather" not in compiled.as_text()
+    assert_nothing_gathered(compiled)
     return lambda: compiled(*placed)
 
 
