@@ -24,6 +24,7 @@ class Tiling:
     width: int = 16
     passes: int = 1
     depth: int = 1
+    streamed: bool = False
     warps: int = 8
     stages: int = 2
     resident: int = 1
@@ -59,8 +60,9 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        panels = ceil_div(self.problem.weight_pols * self.chunks * self.slices, 4)
-        weights = panels * 128 * self.width * self.passes * (2 if self.wgmma else 1)
+        pols = self.problem.weight_pols
+        chunks = 2 * min(pols, self.joint) if self.streamed else pols * self.chunks
+        weights = chunks * 32 * self.slices * self.width * self.passes * (2 if self.wgmma else 1)
         return weights + self.warps * self.stages * self.loaded * 16 * (32 * self.slices + 16)
 
     @property
@@ -69,7 +71,10 @@ class Tiling:
         products = {"voltage": 0, "power": 1, "coherency": 4}[self.problem.detector]
         sums = products * self.width * self.passes // (4 if self.lanes > 1 else 2)
         fragments = 4 * self.slices * self.loaded * (1 if self.wgmma else 2)
-        addresses = (40 if self.problem.antennas % 8 == 0 else 42) + (0 if self.wgmma else 12)
+        addresses = 26 + 8 * (self.problem.antennas % 8 > 0) + 16 * (self.chunks > 1)
+        if self.streamed:
+            addresses += 16 + ceil_div(self.joint * self.slices * self.width * self.passes, 4 * self.warps)
+        addresses += 0 if self.wgmma else 28
         return self.depth * self.joint * self.width + sums + fragments + addresses
 
     @property
@@ -78,10 +83,10 @@ class Tiling:
         return self.steps * self.problem.pols + math.log2(2 * max(self.lanes, 2)) / 2
 
     def kernel(self) -> Kernel:
-        names = "wgmma joint lanes steps width passes depth warps stages resident rounds chunks slices parts splits"
+        names = [field.name for field in dataclasses.fields(self)[1:]] + ["chunks", "slices", "parts", "splits"]
         return Kernel(
             "beamform_int8.cu",
-            self.problem.constants | {name.upper(): getattr(self, name) for name in names.split()},
+            self.problem.constants | {name.upper(): getattr(self, name) for name in names},
             blocks=self.beam_blocks * self.splits,
             threads=32 * self.warps,
             shared_bytes=self.shared_bytes,
@@ -101,27 +106,34 @@ def _choose_rows(tiling: Tiling, gpu: Gpu, items: int) -> Tiling:
     return min((dataclasses.replace(tiling, lanes=lanes, steps=steps) for lanes, steps in shapes), key=cost)
 
 
+def _pass_shapes(tiling: Tiling) -> list[tuple[int, int, int]]:
+    """The width, passes and depth that the kernel can take."""
+    if not tiling.wgmma:  # The compiler would merge several passes of mma.sync anyway.
+        return [(width, 1, 1) for width in range(16, 129, 16)]
+    if tiling.chunks > 1:
+        return [(width, passes, passes) for width in range(8, 65, 8) for passes in (1, 2, 3)]
+    shapes = itertools.product(range(8, 64 // tiling.joint + 1, 8), range(1, 9), (2, 1))
+    return [(width, passes, depth) for width, passes, depth in shapes if depth <= passes and width * passes <= 256]
+
+
 def _choose_beams(tiling: Tiling, gpu: Gpu) -> Tiling:
     """Gives a block as many beams as its registers and shared memory hold, since they share each sample's load."""
-    if tiling.wgmma:
-        shapes = [shape for shape in itertools.product(range(8, 65, 8), range(1, 9)) if math.prod(shape) <= 256]
-    else:  # The compiler would merge several passes of mma.sync anyway.
-        shapes = [(width, 1) for width in range(16, 129, 16)]
-    options = [
-        dataclasses.replace(
-            tiling,
-            width=width,
-            passes=passes,
-            depth=passes if tiling.chunks > 1 else min(passes, 2 // tiling.joint),
-            warps=warps,
+    # With few samples, two small blocks share a multiprocessor, so that one multiplies while the other stages weights.
+    wanted_warps, room = (4, gpu.shared_bytes // 2 - 1024) if tiling.tiles <= 16 else (8, gpu.shared_bytes)
+
+    def cost(one: Tiling) -> tuple[bool, bool, float]:
+        products = (
+            one.passes * (one.width + 6) * (1.7 if one.streamed else 1) * (1.1 if one.depth < min(one.passes, 2) else 1)
         )
-        for (width, passes), warps in itertools.product(shapes, (8, 4))
-    ]
-    options = [one for one in options if one.registers <= _MOST_REGISTERS and one.shared_bytes <= gpu.shared_bytes]
-    if not options:
-        raise Unsupported(f"the weights of {tiling.problem.antennas} antennas do not fit in shared memory")
-    useful = 8 if tiling.tiles > 4 else 4
-    return min(options, key=lambda one: (one.warps != useful, one.beam_blocks * (one.passes * (one.width + 6) + 32)))
+        return one.warps != wanted_warps, one.shared_bytes > room, one.beam_blocks * (products + 48)
+
+    options = (
+        dataclasses.replace(tiling, width=width, passes=passes, depth=depth, streamed=streamed, warps=warps)
+        for width, passes, depth in _pass_shapes(tiling)
+        for streamed, warps in itertools.product({False, tiling.chunks > 1}, (8, 4))
+    )
+    fitting = (one for one in options if one.registers <= _MOST_REGISTERS and one.shared_bytes <= gpu.shared_bytes)
+    return min(fitting, key=cost)
 
 
 def _choose_buffers(tiling: Tiling, gpu: Gpu) -> Tiling:
@@ -138,6 +150,9 @@ def _choose_buffers(tiling: Tiling, gpu: Gpu) -> Tiling:
 def _choose_rounds(tiling: Tiling, gpu: Gpu, items: int) -> Tiling:
     """Splits the time axis over blocks so that the last wave of them is full, without staging weights too often."""
     total, slots = ceil_div(tiling.tiles, tiling.warps), gpu.multiprocessors * tiling.resident
+    if tiling.resident > 1 and tiling.warps == 8 and tiling.chunks == 1:
+        # Memory is the limit and weights are few. Short blocks then even out the multiprocessors' shares of it.
+        return dataclasses.replace(tiling, rounds=min(math.ceil(16 / tiling.tile_cost), ceil_div(items * total, slots)))
     options = (
         dataclasses.replace(tiling, rounds=ceil_div(total, splits)) for splits in range(1, min(total, slots) + 1)
     )
@@ -151,8 +166,12 @@ def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
     gpu.require(80)
     if problem.samples >= 1 << 30:
         raise Unsupported(f"it serves fewer than 2^30 samples a channel, and there are {problem.samples}")
-    # With few beams memory is the limit, and a sample's two pols are best read together.
-    together = problem.pols == 2 and (problem.detector != "power" or problem.beams <= 32)
+    if problem.antennas >= 1 << 16:
+        raise Unsupported(f"its int32 sums hold 65,535 antennas, and there are {problem.antennas:,}")
+    # Power needs only one pol at a time, but reads both where there is little work to do on each.
+    together = problem.pols == 2 and (
+        problem.detector != "power" or problem.beams <= 32 or (gpu.wgmma and problem.antennas <= 32)
+    )
     tiling = _choose_rows(Tiling(problem, gpu.wgmma, joint=2 if together else 1), gpu, items)
     return _choose_rounds(_choose_buffers(_choose_beams(tiling, gpu), gpu), gpu, items)
 

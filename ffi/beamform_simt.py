@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from . import Gpu, Kernel, ceil_div, launch
 from .beam_problem import Problem
 
-_MOST_ELEMENTS = 20  # In a chunk. It keeps shared memory small enough for several blocks on any GPU.
+_MOST_ELEMENTS = 40  # In a chunk of 64 rows. It keeps shared memory under 48 KiB, which every GPU has.
 
 
 def beamform(
@@ -17,7 +17,7 @@ def beamform(
     elements = ceil_div(problem.antennas, 4 if int8 else 1)
     beam_blocks = ceil_div(problem.beams, 32)
     warps, chunks = ceil_div(problem.beams, 4 * beam_blocks), ceil_div(elements, _MOST_ELEMENTS)
-    depth = 4 if detector == "power" and chunks == 1 else 2
+    depth = 4 if detector == "power" and elements <= _MOST_ELEMENTS // 2 else 2
 
     def row_blocks(lanes: int, steps: int) -> int:
         return ceil_div(problem.windows * problem.parts(lanes, steps) * lanes, 32 * depth)

@@ -148,7 +148,7 @@ def _require_alike(x: jax.Array, w: jax.Array) -> None:
 
 
 def _reference(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:
-    return reference.beamform(site.items, x, w, **detection)
+    return reference.beamform(site, x, w, **detection)
 
 
 def _cuda(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:

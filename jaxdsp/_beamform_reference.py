@@ -8,40 +8,46 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
+from ._operation import Site
 from ._wide import Wide
 
 INT32_ANTENNAS = 65_535  # An int8 antenna adds at most 2 * 128**2 to a sum.
+_FLOAT32_TERMS = 512  # A sum of so many int8 products is exact in float32.
 _FEW_BEAMS = 16  # Fewer make a poor matrix product, so their parts and pols share one.
-_TILE = 1 << 20  # Real numbers in one tile of voltages or of beam voltages, over all batch items.
+_TILE = 1 << 20  # Real numbers in one tile of voltages or of beam voltages, over all items. A GPU takes 8 times more.
 
 
 def _pairs(x: jax.Array) -> jax.Array:
     return x if x.dtype == jnp.int8 else jnp.stack([x.real, x.imag], -1)
 
 
-def _products(x: jax.Array, row_sets: list[jax.Array], dtype: DTypeLike) -> list[jax.Array]:
-    """Real dot products (beam, time) of x (time, antenna, 2) with each of the `row_sets` (beam, antenna, 2)."""
-
-    def dot(rows: jax.Array) -> jax.Array:
-        operands = lax.collapse(rows, 1), lax.collapse(x, 1)
-        return jnp.einsum("bk,tk->bt", *operands, precision="highest", preferred_element_type=dtype)
-
-    if len(row_sets[0]) >= _FEW_BEAMS:
-        return [dot(rows) for rows in row_sets]
-    return jnp.split(dot(jnp.concatenate(row_sets)), len(row_sets))
-
-
-def _sums(x: jax.Array, weights: list[jax.Array]) -> list[jax.Array]:
-    """The real and the imaginary part, in turn, of the beams that each of `weights` makes of one pol of x."""
+def _dot(rows: jax.Array, x: jax.Array, on_cpu: bool) -> jax.Array:
+    """`rows @ x.T`, in exact int32 for int8."""
     if x.dtype != jnp.int8:
-        rows = [(jnp.stack([w[..., 0], -w[..., 1]], -1), w[..., ::-1]) for w in weights]
-        return _products(x, [*itertools.chain(*rows)], x.dtype)
-    # -wi does not fit int8 for -128, so this multiplies by ~wi = -wi - 1 and adds the sum of xi.
-    rows = [(jnp.stack([w[..., 0], ~w[..., 1]], -1), w[..., ::-1]) for w in weights]
-    missing = x[None, ..., 1].sum(-1, jnp.int32)
-    return [y if i % 2 else y + missing for i, y in enumerate(_products(x, [*itertools.chain(*rows)], jnp.int32))]
+        return jnp.einsum("bk,tk->bt", rows, x, precision="highest")
+    if on_cpu:
+        return jnp.einsum("bk,tk->bt", rows, x, preferred_element_type=jnp.int32)
+    # XLA's int8 products are wrong for some shapes on GPUs. bfloat16 holds int8, and float32 a short sum.
+    groups = math.ceil(x.shape[1] / _FLOAT32_TERMS)
+    padded = (jnp.pad(v, ((0, 0), (0, -v.shape[1] % groups))).reshape(len(v), groups, -1) for v in (rows, x))
+    sums = jnp.einsum("bgk,tgk->gbt", *(v.astype(jnp.bfloat16) for v in padded), preferred_element_type=jnp.float32)
+    return sums.astype(jnp.int32).sum(0, jnp.int32)
+
+
+def _sums(x: jax.Array, weights: list[jax.Array], on_cpu: bool) -> list[jax.Array]:
+    """The real and the imaginary part, in turn, of the beams that each of `weights` makes of x (time, antenna, 2)."""
+    # -wi does not fit int8 for -128, so that multiplies by ~wi = -wi - 1 and adds the sum of xi.
+    negate = jnp.invert if x.dtype == jnp.int8 else jnp.negative
+    pairs = ((jnp.stack([w[..., 0], negate(w[..., 1])], -1), w[..., ::-1]) for w in weights)
+    row_sets, samples = [lax.collapse(rows, 1) for rows in itertools.chain(*pairs)], lax.collapse(x, 1)
+    if len(weights[0]) >= _FEW_BEAMS:
+        sums = [_dot(rows, samples, on_cpu) for rows in row_sets]
+    else:
+        sums = jnp.split(_dot(jnp.concatenate(row_sets), samples, on_cpu), len(row_sets))
+    if x.dtype == jnp.int8:
+        sums[::2] = [real + x[None, ..., 1].sum(-1, jnp.int32) for real in sums[::2]]
+    return sums
 
 
 def _exact(int32_sums: Callable[[slice], list[jax.Array]], antennas: int) -> list[jax.Array]:
@@ -60,7 +66,7 @@ def sample_power(voltages: jax.Array) -> jax.Array:
     return _exact(lambda some: [(x[..., some, :].astype(jnp.int32) ** 2).sum((-2, -1), jnp.int32)], x.shape[-2])[0]
 
 
-def _beam_voltages(voltages: jax.Array, weights: jax.Array) -> list[jax.Array]:
+def _beam_voltages(voltages: jax.Array, weights: jax.Array, on_cpu: bool) -> list[jax.Array]:
     """The real and the imaginary part of each pol in turn, each (beam, time)."""
     x, w = _pairs(voltages), _pairs(weights)
     if x.dtype != w.dtype:
@@ -69,8 +75,8 @@ def _beam_voltages(voltages: jax.Array, weights: jax.Array) -> list[jax.Array]:
 
     def sums(some: slice) -> list[jax.Array]:
         if x.shape[1] == 1:
-            return _sums(x[:, 0, some], [w[:, pol, some] for pol in range(w.shape[1])])
-        return [y for pol in range(x.shape[1]) for y in _sums(x[:, pol, some], [w[:, pol % w.shape[1], some]])]
+            return _sums(x[:, 0, some], [w[:, pol, some] for pol in range(w.shape[1])], on_cpu)
+        return [y for pol in range(x.shape[1]) for y in _sums(x[:, pol, some], [w[:, pol % w.shape[1], some]], on_cpu)]
 
     return _exact(sums, x.shape[2]) if x.dtype == jnp.int8 else sums(slice(None))
 
@@ -84,9 +90,11 @@ def detect(y: Sequence[jax.Array], detector: str) -> list[jax.Array]:
     return [*powers, xr * yr + xi * yi, xi * yr - xr * yi]
 
 
-def _windows(voltages: jax.Array, weights: jax.Array, detector: str) -> jax.Array:
+def _windows(voltages: jax.Array, weights: jax.Array, detector: str, on_cpu: bool) -> jax.Array:
     """The result for voltages (window, sample, pol, antenna[,2]), each window summed."""
-    y = [part.reshape(-1, *voltages.shape[:2]) for part in _beam_voltages(lax.collapse(voltages, 0, 2), weights)]
+    y = [
+        part.reshape(-1, *voltages.shape[:2]) for part in _beam_voltages(lax.collapse(voltages, 0, 2), weights, on_cpu)
+    ]
     sums = [terms.sum(-1) for terms in detect(y, detector)]
     if detector == "voltage":
         return lax.complex(jnp.stack(sums[::2], -1), jnp.stack(sums[1::2], -1))
@@ -115,9 +123,9 @@ def _tiled(tile: Callable[..., jax.Array], lengths: tuple[int, int], sizes: tupl
 
 
 def beamform(
-    items: int, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
+    site: Site, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
 ) -> jax.Array:
-    """One item's result. `items` of them are computed side by side, and share the room for a tile."""
+    """One item's result. The site's items are computed side by side, and share the room for a tile."""
     samples, pols, antennas = voltages.shape[:3]
     pols = weights.shape[1] if pols == 1 else pols
     windows = voltages.reshape(samples // integrate, integrate, *voltages.shape[1:])
@@ -127,7 +135,7 @@ def beamform(
             return jnp.zeros((len(weights), samples, pols), jnp.complex128 if wide else jnp.complex64)
         products = (4,) if detector == "coherency" else ()
         return jnp.zeros((len(weights), len(windows), *products), jnp.float64 if wide else jnp.float32)
-    room = max(_TILE // (2 * pols * items), 1)  # Beams times samples.
+    room = max(_TILE * (1 if site.platform == "cpu" else 8) // (2 * pols * site.items), 1)  # Beams times samples.
     beams = _even(len(weights), max(math.isqrt(room), room // samples))
     span = max(room // max(beams, antennas), 1)  # Samples in a tile.
     count, piece = _even(len(windows), span // integrate), min(span, integrate)
@@ -137,7 +145,7 @@ def beamform(
 
         def part(first: jax.Array | int, length: int) -> jax.Array:
             x = lax.dynamic_slice_in_dim(lax.dynamic_slice_in_dim(windows, window, count), first, length, 1)
-            return _windows(x, w, detector)
+            return _windows(x, w, detector, site.platform == "cpu")
 
         pieces = math.ceil(integrate / piece) - 1
         total = part(pieces * piece, integrate - pieces * piece)

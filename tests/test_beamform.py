@@ -1,6 +1,7 @@
 """The beamformers against NumPy in complex128, which holds sums of int8 operands exactly."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import jaxdsp
 from jaxdsp import _beamform_reference
+from jaxdsp._operation import Site
 from operations.beamform import TOLERANCE, beams, coherency, incoherent, power
 from support import assert_close, complex64, int8
 
@@ -44,9 +46,10 @@ def operands(rng, samples, pols, antennas, count, integer=True, channels=2):
         ("power", 240, (2, 2), 129, 133, 3),
         ("power", 2080, (2, 2), 64, 300, 16),
         ("power", 240, (3, 3), 24, 5, 80),
-        ("coherency", 7, (2, 1), 129, 5, 1),
+        ("power", 160, (2, 2), 1001, 130, 16),
+        ("coherency", 7, (2, 2), 2056, 45, 1),
         ("coherency", 400, (1, 2), 38, 7, 40),
-        ("coherency", 1040, (2, 2), 32, 140, 80),
+        ("coherency", 1040, (2, 1), 32, 140, 80),
         ("coherency", 5003, (2, 2), 5, 3, 5003),
     ],
 )
@@ -140,7 +143,9 @@ def test_reference_in_small_tiles(rng, detector, integrate):
 
     def energy_and_gradients(items):
         def energy(x, w):
-            result = _beamform_reference.beamform(items, x, w, detector=detector, integrate=integrate, average=False)
+            result = _beamform_reference.beamform(
+                Site(items, "cpu"), x, w, detector=detector, integrate=integrate, average=False
+            )
             return (abs(result) ** 2).sum(), result
 
         return jax.jit(jax.grad(energy, (0, 1), has_aux=True))(x, w)
@@ -149,6 +154,13 @@ def test_reference_in_small_tiles(rng, detector, integrate):
     oracle = {"voltage": lambda x, w, _: beams(x, w), "power": power, "coherency": coherency}[detector]
     assert_close(result, oracle(x, w, integrate), TOLERANCE)
     assert_close(gradients, whole_gradients, 1e-5)
+
+
+def test_reference_as_it_runs_off_the_cpu(rng):
+    x, w = int8(rng, 7, 2, 601, 2), int8(rng, 3, 2, 601, 2)
+    x[0], w[0] = -128, -128
+    reference = functools.partial(_beamform_reference.beamform, Site(1, "other"), integrate=1, average=False)
+    assert_close(jax.jit(reference, static_argnames="detector")(x, w, detector="voltage"), beams(x, w))
 
 
 def test_complex128_keeps_its_precision(rng):

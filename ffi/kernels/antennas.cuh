@@ -13,7 +13,8 @@ DEVICE Vector load_antennas(const char* row, int offset) {
 #pragma unroll
   for (int i = 0; i < sizeof(Vector); i += ROW_BYTES % 4 ? 2 : 4) {
     const char* from = row + offset + i;
-    if (offset + i < ROW_BYTES) bytes.words[i / 4] |= (ROW_BYTES % 4 ? __ldg((const u16*)from) : __ldg((const u32*)from)) << i % 4 * 8;
+    if (offset + i < ROW_BYTES)
+      bytes.words[i / 4] |= (ROW_BYTES % 4 ? __ldg((const u16*)from) : __ldg((const u32*)from)) << i % 4 * 8;
   }
   return bytes.vector;
 }

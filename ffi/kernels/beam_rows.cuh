@@ -12,6 +12,8 @@ constexpr int ROW_BYTES = 2 * ANTENNAS, SAMPLE_BYTES = VOLTAGE_POLS * ROW_BYTES,
 constexpr bool ALIGNED = ROW_BYTES % 16 == 0;
 constexpr int LOADED = VOLTAGE_POLS > 1 ? JOINT : 1, GROUPS = POLS / JOINT, TURNS = STEPS * GROUPS * CHUNKS;
 constexpr int PITCH = CHUNK_BYTES + 16, STAGE_BYTES = LOADED * 16 * PITCH, RING_BYTES = STAGES * STAGE_BYTES;
+constexpr int MOST_SHIFT = ALIGNED ? 0 : 16 - (ROW_BYTES & -ROW_BYTES);  // Of a row's start within its first piece.
+constexpr u32 PIECES = ceil_div((CHUNKS > 1 ? CHUNK_BYTES : ROW_BYTES) + MOST_SHIFT, 16);
 constexpr u32 SEGMENTS = WINDOWS * PARTS, TILE_SEGMENTS = 16 / LANES;
 
 // A thread holds fragment rows g and g + 8. They are neighbours in the tile where they then share a sum or a store.
@@ -42,32 +44,58 @@ struct Rows {
     const u32 sample = window * INTEGRATE + index % PARTS * (STEPS * LANES) + step_sample;
     const u32 end = PARTS > 1 ? min(window + 1, u32(WINDOWS)) * INTEGRATE : SAMPLES;
     return {voltages + u64(sample) * SAMPLE_BYTES + (pol * ROW_BYTES + chunk * CHUNK_BYTES),
-            turn < rounds * TURNS ? int(end - sample) : 0, int(step_sample), ROW_BYTES - int(chunk) * CHUNK_BYTES};
+            int(end - sample), int(step_sample), ROW_BYTES - int(chunk) * CHUNK_BYTES};
   }
 
-  // Copies a piece of row `own + shared`. The two have no bit in common, so what depends on `shared` is a constant.
-  static DEVICE void copy(u32 stage, const Place& at, u32 own, u32 shared, u32 pol, u32 piece) {
-    const char* row = at.first + row_sample(own) * SAMPLE_BYTES + (row_sample(shared) * SAMPLE_BYTES + pol * ROW_BYTES);
-    const int shift = ALIGNED ? 0 : u64(row) % 16;
-    const bool inside = int(row_sample(own)) < at.samples - int(row_sample(shared)) &&
-                        (INTEGRATE % LANES == 0 || at.step_sample + own % LANES + shared % LANES < INTEGRATE);
-    const int bytes = ROW_BYTES % CHUNK_BYTES ? min(max(at.bytes + shift - int(16 * piece), 0), 16) : 16;
-    copy_async<16>(stage + (16 * pol + fragment_row(own) + fragment_row(shared)) * PITCH + 16 * piece,
-                    row - shift + 16 * piece, inside ? bytes : 0);
+  // Whether a row's sample of this step still belongs to its window.
+  static DEVICE bool in_window(const Place& at, u32 row) {
+    return INTEGRATE % LANES == 0 || at.step_sample + row % LANES < INTEGRATE;
   }
 
-  // Starts the copies of a turn. What lies outside a row, a window or the item arrives as zeros.
-  DEVICE void fetch(u32 turn) const {
-    constexpr u32 PIECES = 2 * SLICES, COPIERS = PIECES <= 2 ? 2 : PIECES <= 4 ? 4 : PIECES <= 8 ? 8 : 16;
-    const u32 lane = threadIdx.x % 32, stage = shared_address(ring) + turn % STAGES * STAGE_BYTES;
-    const Place at = place(turn);
-    if (lane % COPIERS < PIECES) {
+  // Copies COUNT pieces of every row, from piece FIRST on. It may read a little past a row, which weights of 0 cancel.
+  template <u32 FIRST, u32 COUNT>
+  static DEVICE void copy_inside(u32 stage, const Place& at) {
+    constexpr u32 COPIERS = COUNT <= 2 ? 2 : COUNT <= 4 ? 4 : 8;  // Lanes to a row. Spare ones repeat a copy.
+    const u32 lane = threadIdx.x % 32, own = lane / COPIERS, piece = FIRST + min(lane % COPIERS, COUNT - 1);
+    const char* first = at.first + (row_sample(own) * SAMPLE_BYTES + 16 * piece);
 #pragma unroll
-      for (u32 row = 0; row < 16; row += 32 / COPIERS)
+    for (u32 row = 0; row < 16; row += 32 / COPIERS)  // It has no bit in common with `own`, so their offsets add.
 #pragma unroll
-        for (u32 pol = 0; pol < LOADED; ++pol) copy(stage, at, lane / COPIERS, row, pol, lane % COPIERS);
+      for (u32 pol = 0; pol < LOADED; ++pol) {
+        const char* from = first + (row_sample(row) * SAMPLE_BYTES + pol * ROW_BYTES);
+        copy_async_prefetching(stage + fragment_row(own) * PITCH + 16 * piece + (16 * pol + fragment_row(row)) * PITCH,
+                               ALIGNED ? from : (const char*)(u64(from) & ~15ull), in_window(at, own + row) ? 16 : 0);
+      }
+  }
+
+  // Copies a turn that comes near the end of what may be read. The rest arrives as zeros.
+  static DEVICE void copy_at_end(u32 stage, const Place& at) {
+#pragma unroll 1
+    for (u32 done = 0; done < 16 * LOADED * PIECES; done += 32) {
+      const u32 i = min(done + threadIdx.x % 32, 16 * LOADED * PIECES - 1);
+      const u32 piece = i % PIECES, pol = i / PIECES % LOADED, row = i / (PIECES * LOADED);
+      const char* from = at.first + (row_sample(row) * SAMPLE_BYTES + pol * ROW_BYTES);
+      const int offset = 16 * piece - u64(from) % 16;
+      const bool exists = int(row_sample(row)) < at.samples && in_window(at, row);
+      copy_async<16>(stage + (16 * pol + fragment_row(row)) * PITCH + 16 * piece, from + offset,
+                     exists ? min(max(at.bytes - offset, 0), 16) : 0);
     }
-    if (!ALIGNED && ROW_BYTES + 14 > CHUNK_BYTES && lane < 16 * LOADED) copy(stage, at, lane % 16, 0, lane / 16, PIECES);
+  }
+
+  DEVICE void fetch(u32 turn) const {
+    constexpr u32 MOST = PIECES >= 8 ? 8 : PIECES >= 4 && PIECES <= 6 ? 4 : PIECES;
+    constexpr bool EXACT = ALIGNED && ROW_BYTES == 16 * PIECES * CHUNKS;
+    constexpr int OVERRUN = EXACT ? 0 : ceil_div(16 * PIECES + 32 * CHUNKS, SAMPLE_BYTES);  // In samples, at most.
+    const u32 stage = shared_address(ring) + turn % STAGES * STAGE_BYTES;
+    const Place at = place(turn);
+    if (turn < rounds * TURNS) {
+      if (at.samples > int(row_sample(15)) + OVERRUN) {
+        copy_inside<0, MOST>(stage, at);
+        if constexpr (PIECES > MOST) copy_inside<MOST, PIECES - MOST>(stage, at);
+      } else {
+        copy_at_end(stage, at);
+      }
+    }
     copy_commit();
   }
 
@@ -90,7 +118,8 @@ struct Rows {
       } else {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const u32 shift = u64(place(turn).first) + row_sample(tile_row(lane / 4, half)) * SAMPLE_BYTES + pol * ROW_BYTES;
+          const u32 offset = row_sample(tile_row(lane / 4, half)) * SAMPLE_BYTES + pol * ROW_BYTES;
+          const u32 shift = u64(place(turn).first) + offset;
           const u32* words = (const u32*)(stage + (16 * pol + 8 * half + lane / 4) * PITCH + (shift & 12)) + lane % 4;
 #pragma unroll
           for (int piece = 0; piece < 2 * SLICES; ++piece) {
@@ -101,6 +130,7 @@ struct Rows {
         }
       }
     }
+    pin(x);
     __syncwarp();
   }
 

@@ -40,3 +40,7 @@ DEVICE void pin(T (&values)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) pin(values[i]);
 }
+
+// Keeps the assembler, which `pin` does not reach, from putting arithmetic off until its operands fill the registers.
+// It moves nothing across a profiler event, and the event itself has no effect.
+DEVICE void finish_arithmetic() { asm volatile("pmevent 0;" ::: "memory"); }

@@ -34,7 +34,7 @@ struct Detected {
   DEVICE float result(int i) const { return AVERAGE ? sum[i] * (1.0f / INTEGRATE) : sum[i]; }
 
   DEVICE void store(float* to) const {
-    if constexpr (DETECTOR == COHERENCY) *(float4*)to = {result(0), result(1), result(2), result(3)};
+    if constexpr (DETECTOR == COHERENCY) __stcs((float4*)to, {result(0), result(1), result(2), result(3)});
     else *to = result(0);
   }
 };
