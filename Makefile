@@ -13,7 +13,7 @@ INSTALLED := $(VENV)/installed-$(or $(CUDA),cpu)
 # pyuvdata has no build for Python 3.15.
 EXTRAS = plot,flax,pallas$(shell $(RUN) -c 'import sys; print(",uvh5" * (sys.version_info < (3, 15)))')$(CUDA:%=,%)
 
-.PHONY: demo test benchmark lint install
+.PHONY: demo test sanitize benchmark lint install
 
 demo: install
 	$(RUN) examples/image_sky.py $(ARGS)
@@ -22,6 +22,11 @@ demo: install
 test: install
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 $(if $(CUDA),-m 'not large') $(ARGS)
 	$(if $(CUDA),$(RUN) -m pytest -q -m large)
+
+# Each buffer gets an allocation of its own, so that an access past its end is seen.
+sanitize: install
+	for tool in memcheck racecheck; do XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool \
+	  --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxdsp $(RUN) -m pytest -q -m ragged -k cuda || exit 1; done
 
 benchmark: install
 	$(RUN) -m benchmarks $(ARGS)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import datetime
 import fnmatch
+import functools
 import json
 import platform
 import time
@@ -49,6 +50,10 @@ def measure(workload: Workload, peers: list[str]) -> dict[str, Any]:
     row["shrink"], row["others"] = shrink, {}
     if workload.xla and "xla" in peers:
         row["others"]["xla"] = timing.milliseconds(jax.jit(workload.xla), *workload.xla_operands(*operands))
+    if workload.headline and "eager" in peers:
+        eager = functools.partial(workload.function, implementation=None)
+        jax.block_until_ready(eager(*operands))
+        row["others"]["eager"] = timing.milliseconds(eager, *operands, dispatch=True)
     if on_gpu:
         row["floor_ms"] = 1e3 * max(n / CEILINGS[unit] for unit, n in {**workload.work, "bytes": row["bytes"]}.items())
         row["share_of_floor"] = row["floor_ms"] / row["ms"]
@@ -73,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns, such as 'corr-*' (default: all)")
     parser.add_argument("-o", "--output", type=Path, default=Path("out/benchmark.json"))
-    parser.add_argument("--beside", default="xla,numpy,mma,cuda_simt,pallas", help="what to time beside the default")
+    parser.add_argument("--beside", default="xla,numpy,eager,mma,cuda_simt,pallas", help="what to time beside the default")
     arguments = parser.parse_args()
     workloads = [w for w in collect() if any(fnmatch.fnmatch(w.name, pattern) for pattern in arguments.rows)]
     if not workloads:

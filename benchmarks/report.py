@@ -53,10 +53,10 @@ def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
             ),
         ),
         "implementations": table(
-            "Row | Default | `mma.sync` only | `cuda_simt` | `pallas` | First call, s | Scratch, MiB",
+            "Row | Default | Eager | `mma.sync` only | `cuda_simt` | `pallas` | First call, s | Scratch, MiB",
             (
                 [
-                    *(r["name"], r["ms"], *map(r["others"].get, ("mma", "cuda_simt", "pallas"))),
+                    *(r["name"], r["ms"], *map(r["others"].get, ("eager", "mma", "cuda_simt", "pallas"))),
                     *(f"{r['first_call_s']:.1f}", f"{r['scratch_bytes'] / 2**20:.0f}"),
                 ]
                 for r in main

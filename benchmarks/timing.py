@@ -36,9 +36,9 @@ def kernel_ms(function: Callable[..., Any], *operands: Any) -> dict[str, float]:
     return {f"{i}:{name}": statistics.median(run[i][1] for run in runs) for i, name in enumerate(names)}
 
 
-def milliseconds(function: Callable[..., Any], *operands: Any) -> float:
-    """Wall time, or device time for a GPU call that is about as short as its dispatch."""
+def milliseconds(function: Callable[..., Any], *operands: Any, dispatch: bool = False) -> float:
+    """Wall time. For a GPU call about as short as its dispatch it is device time, unless `dispatch` is to count."""
     wall = wall_ms(function, *operands)
-    if wall < _DISPATCH_MS and jax.default_backend() == "gpu":
+    if wall < _DISPATCH_MS and not dispatch and jax.default_backend() == "gpu":
         return sum(kernel_ms(function, *operands).values())
     return wall

@@ -22,6 +22,7 @@ def as_pairs(matrix):
     return np.stack([matrix.real, matrix.imag], -1).astype(np.int64)
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize(
     ("inputs", "samples"),
     [

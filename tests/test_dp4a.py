@@ -8,6 +8,7 @@ from operations.correlate import dot_fours
 from support import assert_close, int8
 
 
+@pytest.mark.ragged
 @hypothesis.given(rows=st.integers(1, 9), groups=st.integers(1, 3000))
 @hypothesis.example(rows=2, groups=2048)
 @hypothesis.example(rows=700, groups=2)

@@ -1,5 +1,7 @@
 """The correlator and dp4a."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -73,6 +75,11 @@ WORKLOADS = [
     other("corr-lwa", 96, 704, 2400),
     other("corr-chime", 4, 2048, 12288),
     other("corr-snapshots", 4096, 128, 64),
+    dataclasses.replace(
+        other("corr-128-vmap", 256, 128, 16384, "corr-128"),
+        function=lambda x, **options: jax.vmap(functools.partial(jaxdsp.correlate, **options))(x),
+        xla=None,
+    ),
     Workload(
         "dp4a",
         "2^28 int8 pairs",
