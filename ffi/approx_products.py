@@ -3,6 +3,7 @@
 A table is `(256, 256)` integers, and its operands are codes as kernels/approx.cuh describes them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,10 +19,16 @@ def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarr
     """The int32 sums of `table[a, b]`, for a table of any rank."""
     rows, depth, columns = _sizes(a, b)
     stage, column_tiles = 16 // a.itemsize, ceil_div(columns, 32)
-    # Building a slice costs as much as reading it for 512 rows.
-    choices = (16, 12, 8, 4, 2) if a.itemsize == 1 else (10, 8, 4, 2)  # Signs take registers.
-    thread_rows = min(choices, key=lambda r: ceil_div(rows, 64 * r) * (r + 8))
-    tiles = ceil_div(rows, 64 * thread_rows) * column_tiles
+
+    def tiles_of(thread_rows: int) -> int:
+        return ceil_div(rows, 64 * thread_rows) * column_tiles
+
+    def cost(thread_rows: int) -> float:
+        waves = items * tiles_of(thread_rows) / gpu.multiprocessors  # Less than a wave is spread along K.
+        return (math.ceil(waves) if waves > 0.5 else waves) * (thread_rows + 8)  # A slice costs as much as 512 rows.
+
+    thread_rows = min((16, 12, 8, 4, 2) if a.itemsize == 1 else (10, 8, 4, 2), key=cost)  # Signs take registers.
+    tiles = tiles_of(thread_rows)
     splits, run = split_depth(ceil_div(depth, stage), items * tiles, gpu.multiprocessors, 2)
     spare = splits * run * stage - depth
     offset = min(0, int(table.min()))

@@ -1,6 +1,7 @@
 """Chooses the tiles of an approximate product on tensor cores. The sizes follow kernels/approx_terms.cuh."""
 
 import dataclasses
+import itertools
 
 from . import Gpu, Unsupported, ceil_div
 
@@ -95,13 +96,12 @@ def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
     raw = problem.rows <= 256 or expanded > max(_SCRATCH_BYTES // items, problem.bytes // 4)
 
     def fitting(row_tiles: int) -> Tiling:
-        for columns in (width >> i for i in range(4) if width >> i >= 16):
-            for stages in (3, 2):
-                for steps in (4, 2, 1):
-                    tiling = Tiling(problem, row_tiles, columns, steps, raw)
-                    short = steps == 1 or (steps < 2 * problem.steps and steps * problem.products <= 20)
-                    if short and tiling.stages(gpu) >= stages:
-                        return tiling
+        widths = [width >> i for i in range(4) if width >> i >= 16]
+        for is_raw, columns, stages, steps in itertools.product((raw, False), widths, (3, 2), (4, 2, 1)):
+            tiling = Tiling(problem, row_tiles, columns, steps, is_raw)
+            short = steps == 1 or (steps < 2 * problem.steps and steps * problem.products <= 20)
+            if short and tiling.stages(gpu) >= stages:
+                return tiling
         raise Unsupported(f"{problem.products} products a step do not fit in {gpu.shared_bytes} bytes of shared memory")
 
     def cost(tiling: Tiling) -> float:

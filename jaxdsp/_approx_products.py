@@ -18,7 +18,7 @@ from ._factorization import Factors
 from ._operation import FASTEST_FIRST, Operation, Site
 from ._table import Table, code_factors, flat_values, look_up
 from ._truncated import BITS, Truncated, bit_span, expansion
-from .ffi import approx_products, approx_terms, ceil_div
+from .ffi import Unsupported, approx_products, approx_terms, ceil_div
 
 type Multiplier = Truncated | Table
 
@@ -124,6 +124,8 @@ def _pallas(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -
         terms = expansion(multiplier, 8, for_sums=True)
         b_terms = jnp.stack([bit_span(b, span) for _, span in terms]).astype(jnp.bfloat16)
         return approx.sum_of_terms(a, lambda x, i: bit_span(x, terms[i][0]), b_terms, [], site.interpret)
+    if a.itemsize == 1 and site.items * a.size >= 2**31:
+        raise Unsupported(f"Triton's offsets reach fewer than 2^31 bytes, and a has {site.items * a.size}")
     if (factors := _factors(multiplier, a)) is None:
         return approx.sum_of_lookups(a, b, look_up, flat_values(multiplier), site.interpret)
     left, right = factors
@@ -164,6 +166,27 @@ def _by_patches(matmul: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return convolve
 
 
+def _is_depthwise(kernel: Any, geometry: convolution.Geometry) -> bool:
+    return kernel.shape[2] == 1 < geometry.groups
+
+
+def _reference_conv(
+    site: Site, x: jax.Array, kernel: jax.Array, *, multiplier: Multiplier, geometry: convolution.Geometry
+) -> jax.Array:
+    if not _is_depthwise(kernel, geometry):
+        return _by_patches(_reference)(site, x, kernel, multiplier=multiplier, geometry=geometry)
+
+    # With one channel a group there is no matmul to speak of, and XLA fuses all the products into one pass.
+    def product(pixels: jax.Array, weights: jax.Array) -> jax.Array:
+        a, b = pixels[..., None], weights.reshape(1, 1, 1, geometry.groups, len(weights) // geometry.groups)
+        if isinstance(multiplier, Table):
+            return look_up(a, b, flat_values(multiplier))
+        return functools.reduce(jnp.add, (bit_span(a, p) * bit_span(b, q) for p, q in expansion(multiplier, BITS)))
+
+    products = map(product, convolution.tap_views(x, geometry), kernel.reshape(geometry.taps, kernel.shape[-1]))
+    return functools.reduce(jnp.add, products).reshape(len(x), *geometry.output_size, kernel.shape[-1])
+
+
 def _cuda_conv(
     site: Site, x: jax.Array, kernel: jax.Array, *, multiplier: Multiplier, geometry: convolution.Geometry
 ) -> jax.Array:
@@ -179,18 +202,28 @@ def _cuda_conv(
 
 
 def _prefer_conv(site: Site, x: Any, kernel: Any, *, multiplier: Multiplier, geometry: Any) -> tuple[str, ...]:
+    if _is_depthwise(kernel, geometry):
+        return ("reference",)
     rows = jax.ShapeDtypeStruct((x.shape[0] * math.prod(geometry.output_size),), x.dtype)
     return _prefer_matmul(site, rows, kernel, multiplier=multiplier)
 
 
-_MATMULS = {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas}
-
-MATMUL = Operation("approx_matmul", _MATMULS, prefer=_prefer_matmul, merge_rows=True)
+MATMUL = Operation(
+    "approx_matmul",
+    {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas},
+    prefer=_prefer_matmul,
+    merge_rows=True,
+)
 
 # Items are (image, height, width, channel) and (height, width, channel // groups, feature).
 CONV = Operation(
     "approx_conv",
-    {name: _by_patches(matmul) for name, matmul in _MATMULS.items()} | {"cuda": _cuda_conv},
+    {
+        "reference": _reference_conv,
+        "cuda": _cuda_conv,
+        "cuda_simt": _by_patches(_cuda_simt),
+        "pallas": _by_patches(_pallas),
+    },
     prefer=_prefer_conv,
     merge_rows=True,
 )

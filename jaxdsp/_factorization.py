@@ -1,4 +1,7 @@
-"""Exact factorisation of an integer matrix into a few outer products of int8 vectors, on the host."""
+"""Exact factorisation of an integer matrix into a few outer products of int8 vectors, on the host.
+
+Products are `einsum`s and not BLAS calls: on matrices this small, BLAS's threads make a busy machine 100 times slower.
+"""
 
 import math
 
@@ -6,7 +9,7 @@ import numpy as np
 
 type Factors = tuple[np.ndarray, np.ndarray]  # (rows, term) and (columns, term)
 
-_MAX_EXCHANGES = 1000
+_MAX_EXCHANGES = 400
 
 
 def factorize(matrix: np.ndarray, max_terms: int, lowest: int = -128) -> Factors | None:
@@ -16,7 +19,7 @@ def factorize(matrix: np.ndarray, max_terms: int, lowest: int = -128) -> Factors
     together brings most terms into int8. Those that stay too wide are split.
     """
     matrix = matrix.astype(np.int64)
-    if np.linalg.matrix_rank(matrix) > max_terms or (factors := _lattice(matrix)) is None:
+    if (factors := _lattice(matrix, max_terms)) is None:
         return None
     coordinates, basis = factors
     if (np.abs(coordinates).max(axis=0) * np.abs(basis).max(axis=1)).sum() > max_terms * 128**2:
@@ -28,15 +31,16 @@ def factorize(matrix: np.ndarray, max_terms: int, lowest: int = -128) -> Factors
     return (left, right) if exact and len(terms) <= max_terms else None
 
 
-def _lattice(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def _lattice(matrix: np.ndarray, max_rank: int) -> tuple[np.ndarray, np.ndarray] | None:
     """Short integer `coordinates` and `basis` whose product is `matrix`, by Euclid's algorithm in many dimensions."""
     rows = matrix.astype(float)  # Integers below 2^53 are exact.
-    basis = _independent_rows(rows)
+    if (basis := _independent_rows(rows, max_rank)) is None:
+        return None
     for _ in range(_MAX_EXCHANGES):
-        coordinates = rows @ np.linalg.pinv(basis)
+        coordinates = _coordinates(rows, basis)
         _shorten(coordinates, basis)
         whole = np.rint(coordinates)
-        remainders = rows - whole @ basis
+        remainders = rows - _dots(whole, basis.T)
         lengths = np.linalg.norm(remainders, axis=1)
         if not lengths.any():
             return whole.astype(np.int64), basis.astype(np.int64)
@@ -46,20 +50,36 @@ def _lattice(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
-def _independent_rows(rows: np.ndarray) -> np.ndarray:
-    """As many rows as the rank, each the farthest from the span of those before it."""
-    rest, chosen = rows.copy(), []
-    for _ in range(np.linalg.matrix_rank(rows)):
-        chosen.append(np.linalg.norm(rest, axis=1).argmax())
-        direction = rest[chosen[-1]] / np.linalg.norm(rest[chosen[-1]])
-        rest -= np.outer(rest @ direction, direction)
+def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ik,jk->ij", a, b)
+
+
+def _coordinates(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """The real numbers that combine `basis` into `rows`, by way of an orthonormal basis."""
+    axes = basis.copy()
+    for i in range(len(axes)):
+        axes[i] /= np.linalg.norm(axes[i])
+        axes[i + 1 :] -= _dots(axes[i + 1 :], axes[i, None]) * axes[i]
+    return _dots(_dots(rows, axes), np.linalg.inv(_dots(axes, basis)))
+
+
+def _independent_rows(rows: np.ndarray, most: int) -> np.ndarray | None:
+    """As many rows as the rank, each the farthest from the span of those before it; None if that is above `most`."""
+    rest = rows.copy()
+    chosen: list[int] = []
+    while (distances := np.linalg.norm(rest, axis=1)).max() > 1e-6:
+        if len(chosen) == most:
+            return None
+        chosen.append(int(distances.argmax()))
+        direction = rest[chosen[-1], None] / distances.max()
+        rest -= _dots(rest, direction) * direction
     return rows[chosen]
 
 
 def _shorten(left: np.ndarray, right: np.ndarray) -> None:
     """Seysen's reduction, in place: keep `left @ right`, and lower the sum of its terms' squared norms."""
+    u, v = _dots(left.T, left.T), _dots(right, right)
     while len(right) > 1:
-        u, v = left.T @ left, right @ right.T
         weights = np.outer(u.diagonal(), v.diagonal())
         ideal = (v / v.diagonal() - u / u.diagonal()[:, None]) / 2  # How much of right[j] to take from right[i].
         steps = np.rint(ideal)
@@ -69,6 +89,8 @@ def _shorten(left: np.ndarray, right: np.ndarray) -> None:
             return
         right[i] -= steps[i, j] * right[j]
         left[:, j] += steps[i, j] * left[:, i]
+        u[j] = u[:, j] = _dots(left.T, left.T[j, None])[:, 0]
+        v[i] = v[:, i] = _dots(right, right[i, None])[:, 0]
 
 
 def _split(u: np.ndarray, v: np.ndarray, lowest: int) -> list[Factors]:

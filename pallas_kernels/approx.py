@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 DEPTH = 32  # Elements of K in one product.
-LONGEST_RUN = 64  # Tensor cores round toward zero, so they sum at most this many float products of 32 at a time.
+LONGEST_RUN = 32  # Tensor cores round toward zero, so they sum about this many float products at a time.
 
 
 def sum_of_terms(
@@ -23,7 +23,7 @@ def sum_of_terms(
     count, depth, columns = b_terms.shape
     dtype = jnp.float32 if jnp.issubdtype(b_terms.dtype, jnp.floating) else jnp.int32
     slices = pl.cdiv(depth, DEPTH)
-    runs = pl.cdiv(slices, max(1, LONGEST_RUN // 2 // count)) if dtype == jnp.float32 else 1
+    runs = pl.cdiv(slices, max(1, LONGEST_RUN // count)) if dtype == jnp.float32 else 1
     run = pl.cdiv(slices, runs)
     # All the terms of a slice are in shared memory at once.
     tile = _tile(len(a), 128), _tile(columns, 128 if count * b_terms.itemsize <= 12 else 64)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import approx_oracle as oracle
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -130,6 +131,14 @@ def test_attention_keeps_masks_dropout_shared_heads_and_rotation():
     assert nn.approximate(model, None).attention_fn.func is rotary.func
 
 
+def test_linen_attention_keeps_its_dropout():
+    linen, (x,) = pytest.importorskip("flax.linen"), normal((2, 5, 8))
+    exact = linen.MultiHeadDotProductAttention(2, dropout_rate=0.5, deterministic=False)
+    layers = exact, exact.clone(attention_fn=nn.attention_fn(EXACT))
+    expected, actual = jax.jit(lambda key: [layer.init_with_output(key, x)[0] for layer in layers])(jax.random.key(0))
+    assert_close(actual, expected, 1e-5)
+
+
 class Model(nnx.Module):
     def __init__(self, rngs):
         self.stem = nnx.Conv(2, 3, 3, padding="CIRCULAR", rngs=rngs)
@@ -178,3 +187,23 @@ def test_the_example_sweeps_multipliers_and_retrains(tmp_path, monkeypatch, caps
     assert percent["int8 less 4 bits"] < percent["float32"]
     assert percent["retrained through Truncated(1, 0)"] > 94
     assert plot.stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(("axis_type", "name"), [("Auto", (3, 0)), ("Explicit", "low")], ids=str)
+def test_a_sharded_batch_stays_sharded_through_training(axis_type, name):
+    def loss_and_gradient(x):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(
+            nnx.Conv(2, 8, 3, rngs=rngs), attention(), lambda x: x.mean(1), nnx.Linear(8, 2, rngs=rngs)
+        )
+        nn.approximate(model, oracle.multiplier(name))
+        return nnx.value_and_grad(lambda model: (model(x) ** 2).sum())(model)
+
+    (x,) = normal((8, 5, 2))
+    expected = jax.jit(loss_and_gradient)(x)
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",), (jax.sharding.AxisType[axis_type],), devices=jax.devices("cpu"))):
+        sharded = jax.device_put(x, jax.P("batch"))
+        compiled = jax.jit(loss_and_gradient).lower(sharded).compile()
+        assert "all-gather" not in compiled.as_text()
+        actual = jax.device_get(compiled(sharded))
+    assert_close(*(jax.flatten_util.ravel_pytree(tree)[0] for tree in (actual, expected)), 1e-5)

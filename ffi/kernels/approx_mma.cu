@@ -14,10 +14,11 @@ DEVICE void multiply(Sum (&sums)[ROW_TILES][SUMS], const Shared& shared, u32 slo
   const u32 weights = shared_address(shared.stages[slot].weights) + threadIdx.x % 32 * 16;
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
-    const Elements elements[] = {{shared.stages[slot], step, own_row(0), skew},
-                                 {shared.stages[slot], step, own_row(ROW_TILES - 1), skew}};
+    auto read = [&](int h) { return Elements(shared.stages[slot], step, own_row(h), skew); };
+    Elements elements[] = {read(0), read(ROW_TILES - 1)};
 #pragma unroll
     for (int p = 0; p < PRODUCTS; ++p) {
+      if (reads_again(p)) __syncwarp(), elements[0] = read(0), elements[1] = read(ROW_TILES - 1);
       u32 a[ROW_TILES][4];
 #pragma unroll
       for (int h = 0; h < ROW_TILES; ++h) elements[h].term(a[h], p, shared);

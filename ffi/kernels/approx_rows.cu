@@ -138,6 +138,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
   for (int pair = 0; pair < ROW_PAIRS; ++pair) shared.codes[0][word][pair * 64 + own_quad()] = fetch_codes(0, pair);
   Piece(table, to_build(0)).store(shared, 0);
   Piece piece(table, to_build(1));
+  EightCodes later = to_build(2);
   __syncthreads();
 
   Sums sums[THREAD_ROWS];
@@ -148,7 +149,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     uint2 fetched[PAIRS_A_TURN];
 #pragma unroll
     for (int i = 0; i < PAIRS_A_TURN; ++i) fetched[i] = fetch_codes(stage + 1, first_pair + i);
-    const EightCodes later = to_build(turn + 2);
+    piece.store(shared, turn + 1);
+    piece = Piece(table, later);
+    later = to_build(turn + 3);
+    finish_arithmetic();  // The loads start here, a whole turn before their use.
     u32 signs[2][4];
     if constexpr (SIGN_MAGNITUDE)
 #pragma unroll
@@ -163,8 +167,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
       sums[2 * pair].add(shared, codes.x, turn, signs);
       sums[2 * pair + 1].add(shared, codes.y, turn, signs);
     }
-    piece.store(shared, turn + 1);
-    piece = Piece(table, later);
 #pragma unroll
     for (int i = 0; i < PAIRS_A_TURN; ++i)
       if (first_pair + i < ROW_PAIRS) shared.codes[1 - stage % 2][word][(first_pair + i) * 64 + own_quad()] = fetched[i];

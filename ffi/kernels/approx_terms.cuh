@@ -89,7 +89,7 @@ DEVICE void gather(Shared& shared, u32 slot, const Element* image, const Tile& t
   const int dy = k / CHANNELS / TAP_COLUMNS * DILATION_Y, dx = k / CHANNELS % TAP_COLUMNS * DILATION_X;
   const Element* from = image + (CONVOLUTION ? (i64(dy) * WIDTH + dx) * PIXEL + k % CHANNELS : i64(tile.row + first) * PIXEL + k);
   const int rows = SKEWED || k < DEPTH ? int(ROWS - tile.row - first) : 0;
-#pragma unroll 4
+#pragma unroll(CONVOLUTION || SKEWED ? 4 : 8)
   for (int i = 0; i < TILE_ROWS; i += AT_ONCE) {
     if (TILE_ROWS % AT_ONCE && first + i >= TILE_ROWS) break;
     if constexpr (CONVOLUTION) {
@@ -108,14 +108,16 @@ DEVICE void gather(Shared& shared, u32 slot, const Element* image, const Tile& t
 // The same for the raw weights.
 template <int THREADS>
 DEVICE void gather_weights(Shared& shared, u32 slot, const u8* weights, const Tile& tile, u32 stage, u32 thread) {
-  constexpr u32 WIDTH = WEIGHT_COPY_BYTES / sizeof(Element), PER_ROW = TILE_COLUMNS / WIDTH;
-  const u32 first_k = tile.first_k(stage), column = thread % PER_ROW * WIDTH;
+  constexpr int WIDTH = WEIGHT_COPY_BYTES / sizeof(Element), PER_ROW = TILE_COLUMNS / WIDTH, AT_ONCE = THREADS / PER_ROW;
+  const u32 first_k = tile.first_k(stage), first = thread / PER_ROW, column = thread % PER_ROW * WIDTH;
   if (thread == 0) shared.stages[slot].first_k = first_k;
-#pragma unroll 4
-  for (u32 k = thread / PER_ROW; k < 16 * STEPS; k += THREADS / PER_ROW)
-    copy_async<WEIGHT_COPY_BYTES>(shared_address(shared.stages[slot].raw + k * TILE_COLUMNS + column),
-                                  weights + (u64(first_k + k) * WEIGHT_PITCH + column) * sizeof(Element),
-                                  first_k + k < DEPTH && tile.column + column < COLUMNS ? WEIGHT_COPY_BYTES : 0);
+  if (AT_ONCE > 16 * STEPS && first >= 16 * STEPS) return;
+  const u32 to = shared_address(shared.stages[slot].raw + first * TILE_COLUMNS + column);
+  const Element* from = reinterpret_cast<const Element*>(weights) + u64(first_k + first) * WEIGHT_PITCH + column;
+  const int rows = tile.column + column < COLUMNS ? int(DEPTH - first_k - first) : 0;
+#pragma unroll 8
+  for (int i = 0; i < 16 * STEPS; i += AT_ONCE)
+    copy_async<WEIGHT_COPY_BYTES>(to + i * TILE_COLUMNS * sizeof(Element), from + i64(i) * WEIGHT_PITCH, i < rows ? WEIGHT_COPY_BYTES : 0);
 }
 
 // Turns a stage's raw weights into their terms.
@@ -123,16 +125,23 @@ template <int THREADS>
 DEVICE void expand_weights(Shared& shared, u32 slot, u32 thread) {
   Shared::Stage& stage = shared.stages[slot];
   const u32* factors = shared.factors + (IS_TABLE ? FACTOR_WORDS * COPIES + thread % COPIES : 0);
-#pragma unroll 1
-  for (u32 i = thread; i < STEPS * 2 * TILE_COLUMNS; i += THREADS) {
-    const u32 step = i / (2 * TILE_COLUMNS), part = i % (2 * TILE_COLUMNS);
-    auto weight = [&](u32 k, u32 column) { return stage.raw[(16 * step + k) * TILE_COLUMNS + column]; };
+  constexpr u32 PARTS = 2 * TILE_COLUMNS;
+  __builtin_assume(thread < THREADS);
+#pragma unroll(PRODUCTS <= 6 ? 2 : 1)
+  for (u32 first = 0; first < STEPS * PARTS; first += THREADS) {
+    const int step = (first + thread) / PARTS, part = (first + thread) % PARTS;
+    if (STEPS * PARTS < THREADS && step >= STEPS) break;
+    auto weight = [&](int k, int column) { return stage.raw[(16 * step + k) * TILE_COLUMNS + column]; };
     expand_part<COPIES>(stage.weights + step * STEP_BYTES, part, stage.first_k + 16 * step, weight, factors);
   }
 }
 
 // The first of a thread's two rows (the other is 8 on) in its warp's row tile `h`.
 DEVICE u32 own_row(int h) { return (threadIdx.x / 32 * ROW_TILES + h) * 16 + threadIdx.x % 32 / 4; }
+
+// Reading x again before product `p` keeps the compiler from making all of a long sum's terms ahead, for which it lacks
+// registers.
+DEVICE bool reads_again(int p) { return !IS_TABLE && PRODUCTS > 6 && p && p % 5 == 0; }
 
 // One thread's elements of one step: four of K, in two rows.
 struct Elements {

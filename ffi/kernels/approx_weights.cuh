@@ -12,11 +12,22 @@ constexpr int DEPTH = TAPS * CHANNELS, PRODUCT_BYTES = 32 * TILE_COLUMNS, STEP_B
 constexpr int WEIGHT_PITCH = GROUPS * WEIGHT_COLUMNS, GROUP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
 constexpr int FACTOR_WORDS = PRODUCTS / 2 * CODES;  // Of one operand: [word][code]. The last code's factors are zero.
 
+DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  constexpr u32 MINUS_ONES = 0xbf80bf80;
+  u32 difference;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(MINUS_ONES), "r"(a));
+  return difference;
+}
+
 // Significand bits `first` to before `last` of two floats, as a pair of bfloat16.
 DEVICE u32 span_pair(u32 u, u32 v, int first, int last) {
+  if (last <= 8) {  // The floats' high halves hold all that is needed.
+    auto tops = [&](int bits) { return __byte_perm(u, v, 0x7632) & (0xffff << (8 - bits) & 0xffff) * 0x10001u; };
+    return first ? subtract_pairs(tops(last), tops(first)) : tops(last);
+  }
   auto top = [](u32 x, int bits) { return __uint_as_float(x & ~0u << (24 - bits)); };
   auto span = [&](u32 x) { return __float_as_uint(top(x, last) - top(x, first)); };
-  return first ? __byte_perm(span(u), span(v), 0x7632) : __byte_perm(u, v, 0x7632) & (0xffff << (8 - last) & 0xffff) * 0x10001u;
+  return __byte_perm(span(u), span(v), 0x7632);
 }
 
 DEVICE u32 bits_of(u8 code) { return code; }
@@ -26,11 +37,11 @@ DEVICE u32 bits_of(u16 code) { return code; }
 // The step starts at `first_k`, `weight(k, column)` reads from it, and `factors` has a word every STRIDE.
 template <int STRIDE, typename Weight>
 DEVICE void expand_part(u8* step, u32 part, u32 first_k, Weight weight, const u32* factors) {
-  const u32 half = part / 8 % 2, column = part / 32 * 16 + part % 8 / 2 * 4 + part / 16 % 2 * 2 + part % 2;
+  const int half = part / 8 % 2, column = part / 32 * 16 + part % 8 / 2 * 4 + part / 16 % 2 * 2 + part % 2;
   u32 values[4][2];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const u32 k = i / 2 * 4 + (IS_TABLE ? i % 2 * 2 + half : 2 * half + i % 2);
+    const int k = i / 2 * 4 + (IS_TABLE ? i % 2 * 2 + half : 2 * half + i % 2);
     const bool is_padding = first_k + k >= DEPTH || (TRUE_CHANNELS < CHANNELS && (first_k + k) % CHANNELS >= TRUE_CHANNELS);
     values[i / 2][i % 2] = IS_TABLE && is_padding ? u32(CODES - 1) : bits_of(weight(k, column));
   }

@@ -7,6 +7,7 @@
 #include "hopper.cuh"
 
 constexpr int CONSUMERS = 256, PRODUCERS = 128;
+constexpr int TOGETHER = IS_TABLE ? 2 : 1;  // Products started at once. A table's lookups then wait half as often.
 
 // Adds a stage's products to `sums`, or with FRESH puts them there. They may still be under way on return.
 template <bool FRESH>
@@ -16,13 +17,15 @@ DEVICE void multiply(Sum (&sums)[SUMS], const Shared& shared, u32 slot, u32 row,
   for (int step = 0; step < STEPS; ++step) {
     Elements elements(shared.stages[slot], step, row, skew);
 #pragma unroll
-    for (int p = 0; p < PRODUCTS; ++p) {
-      // Reading x again keeps the compiler from making all of a long sum's terms ahead, for which it lacks registers.
-      if (!IS_TABLE && PRODUCTS > 6 && p && p % 5 == 0) elements = {shared.stages[slot], step, row, skew};
-      u32 a[4];
-      elements.term(a, p, shared);
+    for (int p = 0; p < PRODUCTS; p += TOGETHER) {
+      if (reads_again(p)) elements = {shared.stages[slot], step, row, skew};
+      u32 a[TOGETHER][4];
+#pragma unroll
+      for (int i = 0; i < TOGETHER; ++i) elements.term(a[i], p + i, shared);
       wgmma_fence();
-      product(sums, a, weights + (step * PRODUCTS + p) * PRODUCT_BYTES / 16, !FRESH || step || p);
+#pragma unroll
+      for (int i = 0; i < TOGETHER; ++i)
+        product(sums, a[i], weights + (step * PRODUCTS + p + i) * PRODUCT_BYTES / 16, !FRESH || step || p + i);
       wgmma_commit();
       wgmma_wait<1>();  // It frees the registers of earlier terms.
     }
@@ -120,10 +123,10 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void kernel(
 
   constexpr bool CROWDED = (ROW_TILES + !IS_TABLE) * SUMS > 128;  // Floats in the largest tiles.
   if (warp_index() >= CONSUMERS / 32) {
-    release_registers<CROWDED ? 40 : 88>();
+    if constexpr (CROWDED) release_registers<40>();
     produce(shared, x, weights, batch);
   } else {
-    claim_registers<CROWDED ? 232 : 208>();
+    if constexpr (CROWDED) claim_registers<232>();
     consume(shared, x, out, batch);
   }
 }

@@ -136,8 +136,8 @@ class ConvGeneralDilated(DropIn):
         return _deliver(y, lhs, rhs, preferred_element_type, out_sharding)
 
 
-@dataclasses.dataclass(frozen=True)
 class Attention(DropIn):
+    # Every option is named, since Linen passes only those that it finds in the signature.
     def __call__(
         self,
         query: jax.Array,
@@ -145,13 +145,18 @@ class Attention(DropIn):
         value: jax.Array,
         bias: jax.Array | None = None,
         mask: jax.Array | None = None,
-        *,
+        broadcast_dropout: bool = True,
+        dropout_rng: jax.Array | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
         dtype: Any = None,
         precision: lax.PrecisionLike = None,
+        module: Any = None,
         promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        is_causal: bool = False,
+        *,
         rope: Callable[..., jax.Array] | None = None,
         input_positions: jax.Array | None = None,
-        **options: Any,
     ) -> jax.Array:
         if rope is not None:
             rotate = jax.vmap(rope, (-2, None if input_positions is None else -1), -2)
@@ -164,9 +169,19 @@ class Attention(DropIn):
         logits = self._contract("...qhgd,...khd->...hgqk", grouped, key, precision).astype(query.dtype)
         logits = logits.reshape(*batch, heads, *logits.shape[-2:])
         # Flax masks, normalises, records and drops out, given the logits as the bias of a product of zeros.
-        zeros = jnp.zeros_like(query[..., :1]), jnp.zeros((*key.shape[:-2], heads, 1), query.dtype)
         weights = attention.dot_product_attention_weights(
-            *zeros, logits if bias is None else logits + bias, mask, dtype=dtype, promote_dtype=promote_dtype, **options
+            jnp.zeros_like(query[..., :1]),
+            jnp.zeros_like(key[..., :1]),
+            logits if bias is None else logits + bias,
+            mask,
+            broadcast_dropout,
+            dropout_rng,
+            dropout_rate,
+            deterministic,
+            dtype,
+            module=module,
+            promote_dtype=promote_dtype,
+            is_causal=is_causal,
         )
         weights = weights.reshape(*batch, value.shape[-2], -1, *weights.shape[-2:])
         y = self._contract("...hgqk,...khd->...qhgd", weights, value, precision)
