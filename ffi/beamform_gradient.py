@@ -32,22 +32,22 @@ def pullback(
     own_chunks = min(product.chunks, 2)
     product = dataclasses.replace(product, chunks=own_chunks * ceil_div(product.chunks, own_chunks))
     tiles = product.chunks * (columns.shape[1] if detector == "coherency" else 1)
-    widest = min(16 if detector == "coherency" else 32, len(columns) + 7)
-    fitting = [n for n in (8, 16, 32) if n <= widest and tiles * product.tile_bytes(n) <= gpu.shared_bytes]
+    widest = 32 >> (detector == "coherency") >> (not gpu.wgmma and columns.dtype != jnp.int8)  # As registers allow.
+    widths = (n for n in (8, 16, 32) if n <= min(widest, len(columns) + 7))
+    fitting = [n for n in widths if tiles * product.tile_bytes(n) <= gpu.shared_bytes]
     if not fitting:
         raise Unsupported(f"{problem.antennas} antennas do not fit in shared memory")
     tile_columns = max(fitting)
     tile_bytes, chunk_bytes = tiles * product.tile_bytes(tile_columns), 32 * _TILE_ROWS * product.pieces * product.steps
     row_chunks = product.chunks * {"voltage": 0, "power": 1, "coherency": rows.shape[1]}[detector]
-    stashed = min(
-        row_chunks, max(0, gpu.shared_bytes // 2 - 1024 - tile_bytes) // chunk_bytes
-    )  # For two blocks at once.
+    spare = max(0, gpu.shared_bytes // 2 - 1024 - tile_bytes)  # With two blocks at once.
+    stashed = min(row_chunks, spare // chunk_bytes)
 
     blocks = ceil_div(len(rows), _TILE_ROWS) * problem.pols * product.chunks // own_chunks
     # Parts of the columns fill the GPU several times over, and keep running sums short.
     column_tiles = ceil_div(len(columns), tile_columns)
     parts = max(min(16 * gpu.multiprocessors // (items * blocks), column_tiles // 8), ceil_div(column_tiles, 4096))
-    constants = {
+    constants: dict[str, int | str] = {
         "Column": product.column_type,
         "FOR_WEIGHTS": for_weights,
         "THREADS": 2 * _TILE_ROWS,

@@ -26,8 +26,7 @@ def quantize(x: ArrayLike, scale: ArrayLike) -> jax.Array:
     x, scale = jnp.broadcast_to(x, shape), jnp.broadcast_to(scale, shape)
     with jax.numpy_dtype_promotion("standard"):
         if jnp.iscomplexobj(scale):
-            parts = (x * scale).real, (x * scale).imag
-        else:  # A complex product would spread one part's infinity or NaN to the other.
-            parts = x.real * scale, x.imag * scale
+            x, scale = x * scale, 1
+        parts = x.real * scale, x.imag * scale  # A complex product would spread one part's NaN to the other.
     scaled = jnp.stack(parts, axis=-1)
     return jnp.where(jnp.isnan(scaled), 0, jnp.clip(jnp.rint(scaled), -127, 127)).astype(jnp.int8)

@@ -102,8 +102,8 @@ def _per_path(arrays: dict[str, Values], channels: int, antennas: int) -> dict[s
 
 def _geometric_delays(positions: Values, directions: Values) -> Values:
     """`-r.s / c`, with the four axes of the weights. It is no matrix product, which a GPU would take in TF32."""
-    metres = sum(directions[:, None, axis] * positions[None, :, axis] for axis in range(3))
-    return (metres / -SPEED_OF_LIGHT)[None, :, None, :]
+    metres: Values = sum(directions[:, None, axis] * positions[None, :, axis] for axis in range(3))
+    return metres[None, :, None, :] / -SPEED_OF_LIGHT
 
 
 def _fraction_of_turn(frequencies: Values, seconds: Values) -> Values:

@@ -21,9 +21,11 @@ CASES = [
     ("coherency", 1, I8, 1001, 2, F, 5, 2, 33),
     ("coherency", 80, F, 160, 2, I8, 70, 2, 64),
     ("coherency", 7, I8, 7, 1, F, 33, 2, 1000),
+    ("coherency", 6, I8, 42, 2, F, 33, 2, 200),
     ("power", 16, I8, 1120, 2, F, 130, 2, 64),
     ("power", 1001, I8, 1001, 2, F, 1, 2, 129),
     ("power", 1, F, 1, 1, F, 1, 1, 1),
+    ("power", 4, I8, 12, 2, F, 300, 1, 20),
     ("power", 1, F, 7, 3, I8, 33, 3, 3),
     ("power", 5, F, 335, 2, F, 70, 2, 300),
     ("power", 70000, F, 140000, 1, F, 2, 2, 2),
@@ -31,7 +33,10 @@ CASES = [
     ("voltage", 1, I8, 70, 1, F, 5, 3, 44),
     ("voltage", 1, F, 65, 2, I8, 70, 1, 300),
 ]
-cases = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+cases = pytest.mark.parametrize(
+    "case",  # The sanitizer takes those with an odd number of antennas.
+    [pytest.param(case, id="-".join(map(str, case)), marks=[pytest.mark.ragged] * (case[-1] % 2)) for case in CASES],
+)
 
 
 def operands(rng, case):
@@ -42,6 +47,13 @@ def operands(rng, case):
 def skip_unless_served(implementation, x, w):
     if implementation in ("cuda_simt", "pallas") and x.dtype != w.dtype:
         pytest.skip("the implementation does not serve mixed dtypes")
+
+
+def averaging_even_windows(case, implementation):
+    """The case's function, and what it divides its sums by."""
+    if case[1] % 2:
+        return function(*case[:2], implementation=implementation), 1
+    return function(*case[:2], implementation=implementation, average=True), case[1]
 
 
 def cotangents(detector, integrate, x, w, cotangent):
@@ -61,7 +73,8 @@ def cotangents(detector, integrate, x, w, cotangent):
 def test_sizes_and_windows(case, implementation, rng):
     x, w = operands(rng, case)
     skip_unless_served(implementation, x, w)
-    assert_close(function(*case[:2], implementation=implementation)(x, w), detected(*case[:2], x, w), TOLERANCE)
+    forward, divisor = averaging_even_windows(case, implementation)
+    assert_close(forward(x, w), detected(*case[:2], x, w) / divisor, TOLERANCE)
 
 
 @cases
@@ -69,15 +82,14 @@ def test_gradients(case, implementation, rng):
     if implementation in ("cuda_simt", "pallas"):
         pytest.skip("its gradient is the default's")
     x, w = operands(rng, case)
-    average = case[0] != "voltage" and case[1] % 2 == 0
-    forward = function(*case[:2], implementation=implementation, **({"average": True} if average else {}))
+    forward, divisor = averaging_even_windows(case, implementation)
     like = jax.eval_shape(forward, x, w)
     cotangent = complex64(rng, *like.shape) if case[0] == "voltage" else rng.standard_normal(like.shape, np.float32)
     pulled = jax.jit(lambda x, w, cotangent: jax.vjp(forward, x, w)[1](cotangent))(x, w, cotangent)
     expected = cotangents(*case[:2], x, w, cotangent)
     for primal, got, wanted in zip((x, w), pulled, expected, strict=True):
         if primal.dtype != np.int8:
-            assert_close(got, wanted / (case[1] if average else 1), 2 * TOLERANCE)
+            assert_close(got, wanted / divisor, 2 * TOLERANCE)
 
 
 @hypothesis.given(
@@ -113,6 +125,12 @@ def test_a_coherent_sum_does_not_drift(implementation, rng):
     """Tensor cores round toward zero, which adds up when all 2,000 products have the same sign."""
     x, w = (rng.uniform(1, 2, (n, 1, 2000)).astype(np.complex64) for n in (16, 8))
     assert_close(jaxdsp.beamform(x, w, implementation=implementation), beams(x, w), TOLERANCE)
+
+
+def test_a_long_window_of_equal_samples_does_not_drift(implementation):
+    x, w = np.full((51200, 2, 3), 0.7 - 0.1j, np.complex64), np.full((9, 2, 3), 0.3j, np.complex64)
+    power = jaxdsp.beamform_power(x, w, integrate=51200, average=True, implementation=implementation)
+    assert_close(power, detected("power", 1, x[:1], w), 2 * TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@
 constexpr bool EACH_ROW = INTEGRATE == 1;
 constexpr u32 WINDOW = EACH_ROW ? SAMPLES : INTEGRATE, SPANS = SAMPLES / WINDOW * PARTS;
 constexpr u32 TILE_SPANS = THREADS / 4 / LANES, BEAM_TILES = ceil_div(BEAMS, TILE_BEAMS);
-constexpr u32 LENGTH = EACH_ROW ? SAMPLES : SPANS, FLOATS = DETECTOR == VOLTAGE ? 2 * POLS : PRODUCTS;  // Of a beam's result.
+
+// A beam has LENGTH results of so many FLOATS.
+constexpr u32 LENGTH = EACH_ROW ? SAMPLES : SPANS, FLOATS = DETECTOR == VOLTAGE ? 2 * POLS : PRODUCTS;
 
 // Voltages with one pol meet all the weights' pols in one product.
 constexpr int FAN = POLS / VOLTAGE_POLS, COLUMNS = FAN * TILE_BEAMS, WEIGHT_SETS = WEIGHT_POLS / FAN;
@@ -34,7 +36,8 @@ struct Samples {
 
   DEVICE void load(Rows<Voltage>& rows, int pol, int chunk) const {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) rows.load(h, first + (h * LANES * VOLTAGE_POLS + pol) * ANTENNAS, chunk, available > h * LANES);
+    for (int h = 0; h < 2; ++h)
+      rows.load(h, first + (h * LANES * VOLTAGE_POLS + pol) * ANTENNAS, chunk, available > h * LANES);
   }
 };
 

@@ -12,14 +12,18 @@
 #include "detect.cuh"
 
 constexpr u32 ROWS = FOR_WEIGHTS ? BEAMS : SAMPLES, COLUMNS = FOR_WEIGHTS ? SAMPLES : BEAMS;
-constexpr int ROW_POLS = FOR_WEIGHTS ? WEIGHT_POLS : VOLTAGE_POLS, COLUMN_POLS = FOR_WEIGHTS ? VOLTAGE_POLS : WEIGHT_POLS;
+constexpr int ROW_POLS = FOR_WEIGHTS ? WEIGHT_POLS : VOLTAGE_POLS;
+constexpr int COLUMN_POLS = FOR_WEIGHTS ? VOLTAGE_POLS : WEIGHT_POLS;
 constexpr u32 ROW_TILES = ceil_div(ROWS, THREADS / 2), ANTENNA_TILES = CHUNKS / OWN_CHUNKS;
 
 // The pols of y that one pol of z depends on: its own, and for coherency the other one too.
 constexpr int NEEDED = DETECTOR == COHERENCY ? 2 : DETECTOR == POWER, STAGED = DETECTOR == COHERENCY ? COLUMN_POLS : 1;
 using Tile = Columns<Column, TILE_COLUMNS>;
 
-// A thread's own pieces of the first STASHED chunks of its rows, in shared memory. Other chunks are split again and again.
+// So many neighbouring columns are sure to share a cotangent, which is then loaded once.
+constexpr int GRAIN = !FOR_WEIGHTS ? 1 : INTEGRATE % TILE_COLUMNS ? INTEGRATE & -INTEGRATE : TILE_COLUMNS;
+
+// A thread's own pieces of the first STASHED chunks of its rows, in shared memory. Others are split for every tile.
 struct Stash {
   uint4* mine;
 
@@ -43,7 +47,7 @@ struct Stash {
   }
 };
 
-// z of one beam and sample, from y of its own pol and of the other.
+// z of one beam and sample, but for a constant factor, from y of its own pol and of the other.
 DEVICE float2 steepest(const float* cotangent, u32 beam, u32 sample, int pol, float2 own, float2 other) {
   // Rows and columns past the end are zeros, so any cotangent will do for them.
   const u64 index = u64(min(beam, BEAMS - 1)) * WINDOWS + min(sample / INTEGRATE, WINDOWS - 1);
@@ -61,10 +65,13 @@ DEVICE float2 steepest(const float* cotangent, u32 beam, u32 sample, int pol, fl
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
-    const float2* rows, const Column* columns, const float* cotangent, float2* result, const __grid_constant__ Batch batch) {
+    const float2* rows, const Column* columns, const float* cotangent, float2* result,
+    const __grid_constant__ Batch batch) {
   extern __shared__ __align__(128) char tiles[];
-  const u32 q = threadIdx.x % 4, row = blockIdx.x % ROW_TILES * (THREADS / 2) + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const u32 first_chunk = blockIdx.x / ROW_TILES % ANTENNA_TILES * OWN_CHUNKS, rest = blockIdx.x / ROW_TILES / ANTENNA_TILES;
+  const u32 q = threadIdx.x % 4;
+  const u32 row = blockIdx.x % ROW_TILES * (THREADS / 2) + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const u32 first_chunk = blockIdx.x / ROW_TILES % ANTENNA_TILES * OWN_CHUNKS;
+  const u32 rest = blockIdx.x / ROW_TILES / ANTENNA_TILES;
   const u32 pol = rest % POLS, part = rest / POLS % PARTS, item = rest / POLS / PARTS;
   rows += (batch.item(0, item) * ROWS + row) * ROW_POLS * ANTENNAS;
   columns += batch.item(1, item) * COLUMNS * COLUMN_POLS * ANTENNAS;
@@ -101,8 +108,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
         return columns + (u64(first + column) * COLUMN_POLS + (pol ^ n) % COLUMN_POLS) * ANTENNAS;
       });
     sync_columns();
-    if (const u32 next = first + PARTS * TILE_COLUMNS + threadIdx.x / 4 % TILE_COLUMNS; next < COLUMNS)
-      prefetch(columns + (u64(next) * COLUMN_POLS + pol % COLUMN_POLS) * ANTENNAS + q * ANTENNAS / 4);
 
     float y[2][TILE_COLUMNS] = {};
 #pragma unroll
@@ -123,19 +128,18 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     u32 z[PIECES][TILE_COLUMNS / 8][4];
 #pragma unroll
     for (int r = 0; r < TILE_COLUMNS / 2; ++r) {
-      const u32 i = row + r % 2 * 8, j = first + r / 2 * 4 + q;
+      const u32 i = row + r % 2 * 8, j = first + (GRAIN < 4 ? r / 2 * 4 + q : r / 2 * 4 / GRAIN * GRAIN);
       const float2 own = {y[0][2 * r], y[0][2 * r + 1]}, other = {y[1][2 * r], y[1][2 * r + 1]};
       float2 value = steepest(cotangent, FOR_WEIGHTS ? i : j, FOR_WEIGHTS ? j : i, pol, own, other);
 #pragma unroll
       for (int piece = 0; piece < PIECES; ++piece) z[piece][r / 4][r % 4] = take_piece(value);
     }
+    float partial[OWN_CHUNKS][8 * STEPS];
 #pragma unroll
-    for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
-      float partial[8 * STEPS];
-      Tile::multiply<true>(partial, z, shared_address(tiles) + (first_chunk + chunk) * Tile::BYTES);
-      finish(partial);
-      add_to(totals[chunk], partial);
-    }
+    for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk)
+      Tile::multiply<true>(partial[chunk], z, shared_address(tiles) + (first_chunk + chunk) * Tile::BYTES);
+#pragma unroll
+    for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) finish(partial[chunk]), add_to(totals[chunk], partial[chunk]);
   }
 
   // JAX's cotangent is the conjugate of the steepest ascent.

@@ -35,8 +35,6 @@ DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
   return value;
 }
 
-DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
 // Takes the leading bfloat16 piece off both parts of `value`.
 DEVICE u32 take_piece(float2& value) {
   const u32 piece = round_to_bf16(value);
@@ -110,7 +108,8 @@ struct Rows {
   DEVICE void load(int h, const Complex* row, int chunk, bool valid) {
     const int first = 8 * STEPS * chunk + antenna_at(0, threadIdx.x % 4);
 #pragma unroll
-    for (int step = 0; step < STEPS; step += RUN) load_pairs<RUN>(pairs[h] + step, row, first, antenna_at(step, 0), valid);
+    for (int step = 0; step < STEPS; step += RUN)
+      load_pairs<RUN>(pairs[h] + step, row, first, antenna_at(step, 0), valid);
   }
 
   DEVICE void split(Pieces& a) {
@@ -155,11 +154,14 @@ struct Columns {
 #pragma unroll
           for (int q = 0; q < 4; ++q) {
             const u32 piece = pairs[q].take(e), conjugate = piece ^ 0x80000000;
-            both[0][q] = __byte_perm(piece, conjugate, select[0]), both[1][q] = __byte_perm(piece, conjugate, select[1]);
+            both[0][q] = __byte_perm(piece, conjugate, select[0]);
+            both[1][q] = __byte_perm(piece, conjugate, select[1]);
           }
 #pragma unroll
-          for (int n = 0; n < 2; ++n)
-            *(uint4*)(to + 16 * (n ^ reverse) + i * PIECE + e * SLAB) = {both[n][0], both[n][1], both[n][2], both[n][3]};
+          for (int n = 0; n < 2; ++n) {
+            const uint4 words = {both[n][0], both[n][1], both[n][2], both[n][3]};
+            *(uint4*)(to + 16 * (n ^ reverse) + i * PIECE + e * SLAB) = words;
+          }
         }
     }
   }
@@ -169,8 +171,11 @@ struct Columns {
   template <bool TRANSPOSED = false, int SUMS, int A_PIECES, int DEPTH>
   static DEVICE void multiply(float (&d)[SUMS], u32 (&a)[A_PIECES][DEPTH][4], u32 tile) {
     constexpr int ALONG_K = TRANSPOSED ? 128 : SLAB, ALONG_N = TRANSPOSED ? SLAB : 128;
+    // wgmma does not read these, but ptxas drops whole products whose accumulators start undefined.
+#pragma unroll
+    for (int r = 0; r < SUMS; ++r) d[r] = 0;
     if constexpr (WGMMA) {
-      pin(tile), pin(a);  // Hoisted descriptors would spill.
+      pin(tile);  // Hoisted descriptors would spill.
       const u64 first = plain_descriptor(tile, ALONG_K, ALONG_N);
       bool started = false;
       wgmma_fence();
@@ -190,8 +195,6 @@ struct Columns {
       wgmma_commit();
     } else {
       const u32 lane = threadIdx.x % 32, mine = tile + lane % 8 * 16 + lane / 8 % 2 * ALONG_K + lane / 16 * ALONG_N;
-#pragma unroll
-      for (int r = 0; r < SUMS; ++r) d[r] = 0;
 #pragma unroll
       for (int leading = 0; leading < 2; ++leading)
 #pragma unroll
