@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -103,6 +103,8 @@ def tensor_cores(
 ) -> jax.Array:
     """The product of `a` (..., words of a tap) and `b` (words, columns), on the kernel that suits its shape."""
     gpu.require(80)
+    if product.is_matrix and (parts := _parts(gpu, items, product)) > 1:
+        return _mma_in_parts(gpu, items, product, parts, a, b, *thresholds)
     if product.is_matrix and _suits_direct(gpu, items, product):
         return _direct(gpu, items, product, a, b, *thresholds)
     if product.is_matrix and gpu.wgmma and _suits_wgmma(gpu, items, product):
@@ -123,13 +125,9 @@ def simt(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, *th
 def pack(gpu: Gpu, x: jax.Array, axis: int) -> jax.Array:
     """The signs of a float or signed integer array, packed along `axis`."""
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    words, bits, threads = ceil_div(length, 32), 8 * x.dtype.itemsize, 128
-    vector = math.gcd(length if inner == 1 else inner, min(8, 128 // bits))
-    unroll = min(16, 32 // vector)
-    if inner == 1:
-        blocks = ceil_div(outer * words * 32, vector * unroll * threads)
-    else:
-        blocks = ceil_div(outer * words * inner, vector * threads)
+    words, bits = ceil_div(length, 32), 8 * x.dtype.itemsize
+    span = 248 if (length if inner == 1 else inner) % 8 else 256
+    blocks = ceil_div(outer * words, span) if inner == 1 else outer * words * ceil_div(inner, span)
     normal, infinite = 0, 2 ** (bits - 1) - 1
     if jnp.issubdtype(x.dtype, jnp.floating):
         info = jnp.finfo(x.dtype)
@@ -141,23 +139,28 @@ def pack(gpu: Gpu, x: jax.Array, axis: int) -> jax.Array:
         "BITS": f"u{bits}",
         "NORMAL": normal,
         "INFINITE": infinite,
-        "VECTOR": vector,
-        "UNROLL": unroll,
-        "THREADS": threads,
+        "SPAN": span,
         "BLOCKS": blocks,
     }
     result = jax.ShapeDtypeStruct((*x.shape[:axis], words, *x.shape[axis + 1 :]), jnp.uint32)
-    return launch(gpu, Kernel("binary_pack.cu", constants, blocks, threads), [x], result)
+    return launch(gpu, Kernel("binary_pack.cu", constants, blocks, 256), [x], result)
 
 
 def _operands(a: jax.Array, b: jax.Array, thresholds: jax.Array | None = None) -> list[jax.Array]:
     return [a, b, b if thresholds is None else thresholds]  # A kernel that needs no thresholds does not read them.
 
 
+def _parts(gpu: Gpu, items: int, product: Product) -> int:
+    """Among how many blocks to share a tile's words, where tiles alone would leave most of the GPU idle."""
+    if product.words < 2048 or (product.rows <= 32 and items * product.tiles(16, 32) >= gpu.multiprocessors):
+        return 1
+    return min(product.words // 128, 2 * gpu.multiprocessors // (items * product.tiles(128, 128)))
+
+
 def _suits_direct(gpu: Gpu, items: int, product: Product) -> bool:
     """Whether preparing the operands would cost more than it saves."""
     return product.words >= 8 and (
-        product.rows <= 64 or items * product.tiles(32, 32) * product.words <= 1024 * gpu.multiprocessors
+        product.rows <= 64 or items * product.tiles(32, 32) * product.words <= 512 * gpu.multiprocessors
     )
 
 
@@ -169,7 +172,7 @@ def _suits_wgmma(gpu: Gpu, items: int, product: Product) -> bool:
     own = 4 * items * (words * (rows + columns) + product.result.size)
     return (
         words > 16
-        and 3 * items * tiles >= gpu.multiprocessors
+        and 4 * items * tiles >= 3 * gpu.multiprocessors
         and 2 * rows * columns > tiles * 128 * 256
         and copies < max(2**26, own // 4)
     )
@@ -189,30 +192,31 @@ def _direct(
 
 
 def _wgmma(
-    gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array, band: int = 16, warps: int = 16
+    gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array, band: int = 2, ordered: bool = False
 ) -> jax.Array:
-    rows, columns, stride = product.rows, 32 * ceil_div(product.columns, 32), 4 * ceil_div(product.words, 4)
-    a = a.reshape(rows, product.words)
-    rows_per_warp, stages = 2, 4
+    rows, columns, words = product.rows, 32 * ceil_div(product.columns, 32), product.words
+    a_stride, b_stride = 4 * ceil_div(words, 4), 8 * ceil_div(words, 8)
+    a = a.reshape(rows, words)
+    warps, rows_per_warp, stages = min(8, ceil_div(words, 32)), 4, 4
     kernel = Kernel(
         "binary_prepare.cu",
         product.constants | {"WARPS": warps, "ROWS_PER_WARP": rows_per_warp},
         blocks=columns // 32 + ceil_div(rows, warps * rows_per_warp),
         threads=32 * warps,
     )
-    shapes = ((columns, stride), jnp.uint32), ((rows,), jnp.int32), ((columns,), jnp.int32)
+    shapes = ((columns, b_stride), jnp.uint32), ((rows,), jnp.int32), ((columns,), jnp.int32)
     prepared = launch(gpu, kernel, _operands(a, b, *thresholds), tuple(jax.ShapeDtypeStruct(*s) for s in shapes))
     kernel = Kernel(
         "binary_wgmma.cu",
-        product.constants | {"STAGES": stages, "BAND": min(band, ceil_div(rows, 128))},
+        product.constants | {"STAGES": stages, "BAND": band, "ORDERED": ordered},
         blocks=product.tiles(128, 256),
         threads=384,
         shared_bytes=stages * (128 + 256) * 128 + 1024,
         max_blocks=gpu.multiprocessors,
-        maps=(TensorMap(0, (rows, 4 * stride), (128, 128)), TensorMap(1, (columns, 4 * stride), (256, 128))),
+        maps=(TensorMap(0, (rows, 4 * a_stride), (128, 128)), TensorMap(1, (columns, 4 * b_stride), (256, 128))),
         wgmma={"and_popc": "m64n256k256.s32.b1.b1.and.popc"},
     )
-    aligned = jnp.pad(a, ((0, 0), (0, stride - product.words)))  # The copy engine needs rows on multiples of 16 bytes.
+    aligned = jnp.pad(a, ((0, 0), (0, a_stride - words)))  # The copy engine needs rows on multiples of 16 bytes.
     return launch(gpu, kernel, [aligned, *prepared], product.result)
 
 
@@ -231,13 +235,26 @@ class _Tile(NamedTuple):
 
 def _mma_tile(gpu: Gpu, items: int, product: Product) -> _Tile:
     """The largest tile that is mostly full and leaves no multiprocessor idle."""
-    for tile in (_Tile(2, 2, 4, 2), _Tile(4, 1, 2, 2), _Tile(4, 1, 2, 1)):
+    # Gathering windows in narrow copies takes registers that the largest tile does not leave.
+    roomy = product.is_matrix or (ceil_div(product.length, 32) % 4 == 0 and product.columns % 4 == 0)
+    for tile in (_Tile(2, 2, 4 if roomy else 2, 2), _Tile(4, 1, 2, 2), _Tile(4, 1, 2, 1)):
         tiles = product.tiles(*tile.shape)
-        if items * tiles >= gpu.multiprocessors and 1.4 * product.rows * product.columns > tiles * math.prod(
-            tile.shape
-        ):
+        filled = product.rows * product.columns / (tiles * math.prod(tile.shape))
+        if items * tiles >= 0.9 * gpu.multiprocessors and filled > 0.7:
             return tile
     return _Tile(4, 1, 1, 1)
+
+
+def _mma_kernel(product: Product, tile: _Tile, parts: int = 1, stages: int = 4, band: int = 16) -> Kernel:
+    rows, columns = tile.shape
+    shape = {name.upper(): value for name, value in tile._asdict().items()}
+    return Kernel(
+        "binary_mma.cu",
+        product.constants | shape | {"STAGES": stages, "PARTS": parts, "BAND": band},
+        blocks=parts * product.tiles(rows, columns),
+        threads=32 * tile.warps_down * tile.warps_across,
+        shared_bytes=stages * 64 * (rows + columns + 8),
+    )
 
 
 def _mma(
@@ -247,19 +264,24 @@ def _mma(
     a: jax.Array,
     b: jax.Array,
     *thresholds: jax.Array,
-    tile: _Tile | None = None,
-    stages: int = 3,
+    tile: Any = None,
+    **kw: Any,
 ) -> jax.Array:
-    tile = tile or _mma_tile(gpu, items, product)
-    rows, columns = tile.shape
-    kernel = Kernel(
-        "binary_mma.cu",
-        product.constants | {name.upper(): value for name, value in tile._asdict().items()} | {"STAGES": stages},
-        blocks=product.tiles(rows, columns),
-        threads=32 * tile.warps_down * tile.warps_across,
-        shared_bytes=stages * 64 * (rows + columns + 4),
-    )
+    kernel = _mma_kernel(product, tile or _mma_tile(gpu, items, product), **kw)
     return launch(gpu, kernel, [a, b, _offsets(product, b, *thresholds)], product.result)
+
+
+def _mma_in_parts(
+    gpu: Gpu, items: int, product: Product, parts: int, a: jax.Array, b: jax.Array, *thresholds: jax.Array
+) -> jax.Array:
+    integers, offsets = dataclasses.replace(product, dtype=jnp.int32), _offsets(product, b, *thresholds)[0]
+    kernel = _mma_kernel(integers, _mma_tile(gpu, items * parts, product), parts)
+    result = jax.ShapeDtypeStruct((parts, product.rows, product.columns), jnp.int32)
+    sums = (
+        launch(gpu, kernel, [a, b, jnp.zeros_like(offsets)], result).sum(0, dtype=jnp.int32)
+        + offsets[:, : product.columns]
+    )
+    return pack(gpu, sums, 1) if product.packed else sums.astype(product.dtype)
 
 
 def _offsets(product: Product, b: jax.Array, thresholds: jax.Array | None = None) -> jax.Array:

@@ -245,8 +245,8 @@ def _pallas(
 
     patches = convolution.patches(as_signs(x, geometry.groups * length, -1, jnp.int8), geometry, pad_value)
     matrices = convolution.kernel_matrices(as_signs(kernel, length, -2, jnp.int8), geometry)
-    multiply = jax.vmap(functools.partial(multiply_signs, interpret=site.interpret), (1, 0), 1)
-    sums = multiply(lax.collapse(patches, 0, 3), matrices.swapaxes(1, 2))
+    multiply = functools.partial(multiply_signs, items=site.items * geometry.groups, interpret=site.interpret)
+    sums = jax.vmap(multiply, (1, 0), 1)(lax.collapse(patches, 0, 3), matrices.swapaxes(1, 2))
     return finish(sums.reshape(*patches.shape[:3], kernel.shape[-1]), x, *thresholds)
 
 

@@ -127,7 +127,7 @@ def _pallas(site: Site, a: jax.Array, b: jax.Array, *thresholds: jax.Array, leng
         sums = binary.count_sums(as_words(a, 1), as_words(b, 0), used_bits(length), interpret=site.interpret)
     else:
         rows, columns = as_signs(a, length, 1, jnp.int8), as_signs(b.T, length, 1, jnp.int8)
-        sums = binary.multiply_signs(rows, columns, interpret=site.interpret)
+        sums = binary.multiply_signs(rows, columns, items=site.items, interpret=site.interpret)
     return finish(sums, a, *thresholds)
 
 

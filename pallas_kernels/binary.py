@@ -41,11 +41,13 @@ def count_sums(a: jax.Array, b: jax.Array, used: np.ndarray, *, interpret: bool)
     )(a_blocks, b_blocks)[: len(a), : b.shape[1]]
 
 
-def multiply_signs(a: jax.Array, b: jax.Array, *, interpret: bool) -> jax.Array:
+def multiply_signs(a: jax.Array, b: jax.Array, *, items: int, interpret: bool) -> jax.Array:
     """int32 `a @ b.T` for int8 `a` (row, sign) and `b` (column, sign). Padding is 0, and adds nothing."""
     rows, depth, columns = _block(len(a), 16, 128), _block(a.shape[1], 32, 128), _block(len(b), 16, 128)
     a_blocks, b_blocks = _padded(a, rows, depth), _padded(b, columns, depth)
     length, across = a_blocks.shape[1], len(b_blocks) // columns
+    if (size := items * max(a_blocks.size, b_blocks.size)) > 2**31:  # Triton's offsets would wrap.
+        raise ValueError(f"implementation='pallas' takes at most 2^31 unpacked signs an operand, but got {size}")
 
     def kernel(a: Any, b: Any, out: Any) -> None:
         def add_slice(i: jax.Array, sums: jax.Array) -> jax.Array:

@@ -16,6 +16,7 @@ from support import assert_close
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 import optax  # noqa: E402
+import orbax.checkpoint as ocp  # noqa: E402
 
 from jaxdsp import nn  # noqa: E402
 
@@ -230,11 +231,13 @@ def test_bad_input(call, error, message):
         call()
 
 
-def test_the_manual_s_network_is_saved_and_restored_by_orbax(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/binary.md").read_text(), re.DOTALL)[1]
-    names = {"images": normal(2, 32, 32, 3), "path": tmp_path / "frozen"}
-    exec(code, names)
-    assert_array_equal(run(names["restored"], names["images"]), names["scores"])
+def test_orbax_restores_a_frozen_model(tmp_path):
+    frozen, x = nn.freeze(perceptron()), normal(200, 50)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "frozen", frozen)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "frozen", jax.eval_shape(lambda: nn.freeze(perceptron())))
+    assert_array_equal(run(restored, x), run(frozen, x))
 
 
 def test_the_example_reaches_96_percent_on_digits(tmp_path, monkeypatch, capsys):

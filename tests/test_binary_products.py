@@ -53,8 +53,9 @@ def small_gpu(implementation):
         (500, 4129, 250),
         (1000, 600, 500),
         (250, 12000, 252),
-        (130, 65535, 256),
-        (130, 65536, 256),
+        (200, 65535, 450),
+        (200, 65536, 456),
+        (40, 70001, 33),
         (1000, 200, 66),
         (3000, 1024, 10),
         (64, 5000, 100),
@@ -81,11 +82,11 @@ def test_batches_of_large_tiles(axes, implementation, rng):
 @pytest.mark.parametrize(
     ("dtype", "m", "k", "n"),
     [
-        (jnp.bfloat16, 70, 264, 40),
-        (jnp.float16, 5, 257, 33),
-        (jnp.float32, 37, 100, 12),
+        (jnp.bfloat16, 70, 264, 264),
+        (jnp.float16, 37, 257, 301),
+        (jnp.float32, 70, 100, 36),
         (jnp.float32, 4, 34, 1),
-        (jnp.int8, 6, 200, 24),
+        (jnp.int8, 6, 200, 35),
         (jnp.int32, 1, 31, 5),
     ],
 )
@@ -201,6 +202,13 @@ def test_operand_above_2_31_elements(rng):
     rows, b = rng.integers(-9, 9, (7, 4096), np.int8), rng.integers(-9, 9, (4096, 8), np.int8)
     y = jax.jit(lambda rows: binary_matmul(jnp.tile(rows, (80_000, 1)), b))(rows)
     assert_array_equal(y, np.tile(oracle.signs(rows) @ oracle.signs(b), (80_000, 1)))
+
+
+@pytest.mark.parametrize("implementation", ["pallas"], indirect=True)
+def test_pallas_refuses_operands_that_it_cannot_address(implementation):
+    a, b = (jax.ShapeDtypeStruct(shape, np.uint32) for shape in ((2**20, 96), (96, 8)))
+    with pytest.raises(ValueError, match=r"at most 2\^31"):
+        xnor_matmul.lower(a, b, length=96 * 32, implementation=implementation)
 
 
 def ones(*shape, dtype=np.float32):

@@ -155,7 +155,6 @@ WORKLOADS = [
     xnor("xnor-256", 256, 8192, 8192, **SWEEP),
     xnor("xnor-1024", 1024, 1024, 1024, **SWEEP),
     xnor("xnor-narrow", 65536, 1024, 10, **SWEEP),
-    xnor("xnor-shallow", 8192, 256, 8192, **SWEEP),
     xnor("xnor-long", 256, 1_048_576, 256, **SWEEP),
     signs("sign-float32", 1024, 4096, 4096, jnp.float32, **SWEEP),
     conv("sign-conv", 64, 56, 256, frozen=False, **SWEEP),

@@ -13,15 +13,15 @@ constexpr int TILES = ROW_TILES * ceil_div(COLUMNS, 32);
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
     const u32* a, const u32* b, const int* thresholds, u32* out, const __grid_constant__ Batch batch) {
-  __shared__ __align__(16) int partial[WARPS][TILE_ROWS][SCRATCH_STRIDE];
+  __shared__ __align__(16) int partial[WARPS][TILE_ROWS][36];
   const u32 item = blockIdx.x / TILES, tile = blockIdx.x % TILES;
   const int lane = threadIdx.x % 32, g = lane / 4, q = lane % 4, warp = warp_index();
   const int tile_row = tile % ROW_TILES * TILE_ROWS, tile_column = tile / ROW_TILES * 32;
-  const int column = tile_column + patch_column(0, g);
+  const int column = tile_column + 4 * g;
   a += batch.item(0, item) * ROWS * WORDS;
   b += batch.item(1, item) * WORDS * COLUMNS + column;
 
-  // Any order of words will do if both operands keep it, so a lane takes four in a row.
+  // Any order will do if it is kept throughout. So a lane takes four words in a row, and four columns, one a product.
   int differing[PATCHES_DOWN][4][4] = {};
 #pragma unroll(PATCHES_DOWN <= 2 ? 2 : 1)
   for (int step = 0; step < ceil_div(WORDS, 16 * WARPS); ++step) {
@@ -55,7 +55,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
   for (int m = 0; m < PATCHES_DOWN; ++m)
 #pragma unroll
     for (int r = 0; r < 4; ++r)
-      *reinterpret_cast<int4*>(&partial[warp][16 * m + r / 2 * 8 + g][patch_column(0, 2 * q + r % 2)]) =
+      *reinterpret_cast<int4*>(&partial[warp][16 * m + r / 2 * 8 + g][8 * q + r % 2 * 4]) =
           make_int4(differing[m][0][r], differing[m][1][r], differing[m][2][r], differing[m][3][r]);
   __syncthreads();
   thresholds += batch.item(2, item) * COLUMNS;

@@ -2,12 +2,12 @@
 //
 //   a (ROWS, WORDS)     ->  ones (ROWS)
 //   b (WORDS, COLUMNS)  ->  turned (OFFSETS, STRIDE): a column to a row, in the order of `patch_column`, spare bits 0
-//                           offsets (OFFSETS): see RowTerms. thresholds (COLUMNS) are read only if PACKED
+//                           offsets (OFFSETS): see binary_patch.cuh. thresholds (COLUMNS) are read only if PACKED
 //
 // The first blocks take 32 columns each, and the others ROWS_PER_WARP rows a warp.
-#include "binary.cuh"
+#include "binary_patch.cuh"
 
-constexpr int COLUMN_BLOCKS = ceil_div(COLUMNS, 32), OFFSETS = 32 * COLUMN_BLOCKS, STRIDE = ceil_div(WORDS, 4) * 4;
+constexpr int COLUMN_BLOCKS = OFFSETS / 32, STRIDE = ceil_div(WORDS, 8) * 8;
 constexpr int BLOCKS = COLUMN_BLOCKS + ceil_div(ROWS, WARPS * ROWS_PER_WARP);
 
 DEVICE void count_rows(const u32* a, int* ones, int first_row) {
@@ -30,21 +30,22 @@ DEVICE void count_rows(const u32* a, int* ones, int first_row) {
 }
 
 DEVICE void turn_columns(const u32* b, const int* thresholds, u32* turned, int* offsets, int first_column) {
+  constexpr int STEP = 32 * WARPS;
+  __shared__ u32 tile[32][STEP + 1];
   __shared__ int partial[WARPS][32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = first_column + patch_column(lane / 8, lane % 8);
   int count = 0;
-#pragma unroll 2
-  for (int first = 8 * warp; first < WORDS; first += 8 * WARPS) {
-    u32 words[8];
+  for (int first = 32 * warp; first < WORDS; first += STEP) {  // A warp turns 32 x 32 words.
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      words[i] = first + i < WORDS && column < COLUMNS ? __ldg(b + i64(first + i) * COLUMNS + column) : 0;
-      words[i] &= used_bits(first + i);
-      count += __popc(words[i]);
+    for (int i = 0; i < 32; ++i) {
+      const u32 word = first + i < WORDS && column < COLUMNS ? __ldg(b + i64(first + i) * COLUMNS + column) : 0;
+      count += __popc(tile[lane][32 * warp + i] = word & used_bits(first + i));
     }
-    uint4* to = reinterpret_cast<uint4*>(turned + i64(first_column + lane) * STRIDE + first);
-    to[0] = make_uint4(words[0], words[1], words[2], words[3]);
-    if (first + 4 < STRIDE) to[1] = make_uint4(words[4], words[5], words[6], words[7]);
+    __syncwarp();
+    if (first + lane < STRIDE)
+#pragma unroll
+      for (int i = 0; i < 32; ++i) turned[i64(first_column + i) * STRIDE + first + lane] = tile[i][32 * warp + lane];
+    __syncwarp();
   }
   partial[warp][lane] = count;
   __syncthreads();

@@ -29,10 +29,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
 #pragma unroll
       for (int part = 0; part < STEP; part += 32) {
         const int word = first + part + lane;
-        i64 index;
-        const bool inside = Window::of_row(tile_row + warp_row + r).find(word, index);
+        const u32* from;
+        const bool inside = Window::of_row(a, tile_row + warp_row + r).find(word, from);
         const u32 used = inside || (PAD_VALUE != 0 && word < WORDS) ? used_bits(word) : 0;
-        rows[warp_row + r][part + lane] = make_uint2(inside ? __ldg(a + index) : PAD_VALUE > 0 ? ~0u : 0, used);
+        rows[warp_row + r][part + lane] = make_uint2(inside ? __ldg(from) : PAD_VALUE > 0 ? ~0u : 0, used);
         counted[r] += __popc(used);
       }
 #pragma unroll
