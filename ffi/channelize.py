@@ -9,6 +9,7 @@ MAX_TAPS = 32  # A thread keeps four registers for each.
 FILTER_THREADS = 256
 FILTER_STEP = 8
 FILTER_LANES = 16
+FILTER_BLOCKS = 24  # For each multiprocessor.
 FUSED_POINTS = tuple(2**n for n in range(5, 14))
 TRANSFORM_RUN = 16
 SAMPLE_TYPES = {"int8": "i8", "int16": "i16", "float32": "float", "complex64": "float"}
@@ -101,7 +102,7 @@ def _filter(
 
     # Each run of spectra loads the filter's length again, so runs are only as short as filling the GPU needs.
     tiles = ceil_div(inputs, lanes)
-    runs = ceil_div(24 * gpu.multiprocessors * columns, items * tiles * points)
+    runs = ceil_div(FILTER_BLOCKS * gpu.multiprocessors * columns, items * tiles * points)
     run = FILTER_STEP * ceil_div(spectra, FILTER_STEP * runs)
     constants: dict[str, int | str] = {
         "Sample": SAMPLE_TYPES[samples.dtype.name],

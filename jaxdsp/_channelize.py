@@ -174,8 +174,8 @@ def _channelize(
     whole, fraction = delays or (jnp.int32(0), None)
     whole = jnp.broadcast_to(_checks.broadcastable("delays", whole, (*batch, *paths)), (*batch, *paths))
     offsets = (max_delay + whole).clip(0, 2 * max_delay)[..., None, :, :]
-    starts = frame * jax.lax.broadcasted_iota(int, rows, axis) + offsets.astype(int)
-    good = (abs(whole) <= max_delay)[..., None, :, :] & (starts >= state.lead.astype(int))
+    starts = frame * jax.lax.broadcasted_iota(jnp.int32, rows, axis).clip(max=max_delay // frame + 1) + offsets
+    good = (abs(whole) <= max_delay)[..., None, :, :] & (starts >= state.lead)
     mask = _joined_mask(state, valid, shape)
     if mask is not None and spectra:
         good &= _clean_windows(mask, offsets if max_delay else None, spectra, count, frame)

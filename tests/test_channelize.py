@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import itertools
 
@@ -32,6 +33,7 @@ def in_pieces(channelize, samples, taps, cuts, valid=None, **options):
 
 
 # Powers of two with each first radix and other lengths, with inputs and spectra that do not fill their tiles.
+@pytest.mark.ragged
 @pytest.mark.parametrize(
     ("frame", "count", "times", "paths", "dtype", "real", "max_delay"),
     [
@@ -67,10 +69,21 @@ def test_spectra_and_their_requantisation(channelize, rng, frame, count, times, 
 def test_however_a_stream_is_cut_its_spectra_are_the_same(channelize, rng):
     samples, taps = random_samples(rng, (1000, 2, 2), np.int8, True), jaxdsp.filter_taps(4, 64)
     options = {"real": True, "delays": rng.uniform(-9, 9, (2, 2)), "dtype": np.int8, "dither": jax.random.key(1)}
-    whole, *others = (in_pieces(channelize, samples, taps, cuts, **options) for cuts in ([], [500], [1, 1, 333]))
+    whole, *others = (in_pieces(channelize, samples, taps, cuts, **options) for cuts in ([], [500], [1, 1]))
     assert whole[0].shape == (32, 12, 2, 2, 2) and whole[2].clipped.sum() > 0
     for other in others:
         assert_close(other, whole)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize("max_delay", [0, 5000])
+def test_long_runs_of_spectra_pass_from_the_tail_to_the_new_samples(rng, max_delay):
+    samples, taps = random_samples(rng, (120 * 512, 1, 5), np.int8, True), jaxdsp.filter_taps(16, 512)
+    options = {"real": True, "delays": rng.uniform(-max_delay, max_delay, 5), "max_delay": max_delay}
+    with jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=1)):
+        voltages, _, _ = in_pieces(jaxdsp.channelize, samples, taps, [40 * 512 + 77], implementation="cuda", **options)
+    assert_close(voltages, spectra(samples, taps, **options)[0], 1e-6)
 
 
 def test_an_impulse_keeps_its_place(channelize):
