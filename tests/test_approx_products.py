@@ -33,6 +33,7 @@ def check_matmul(name, m, k, n, implementation):
     assert_sums(jaxdsp.approx_matmul(a, b, multiplier, implementation=implementation), oracle.matmul, a, b, multiplier)
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize(
     ("name", "m", "k", "n"),
     [
@@ -247,6 +248,7 @@ def test_same_padding_adds_nothing(implementation):
     np.testing.assert_array_equal(actual[..., 0], [[4, 6, 4], [6, 9, 6], [4, 6, 4]])
 
 
+@pytest.mark.ragged
 def test_causal_conv_of_quantized_floats(implementation, rng):
     table = oracle.table("offset")
     x, kernel = rng.standard_normal((2, 29, 3), np.float32), rng.standard_normal((2, 3, 4), np.float32)
@@ -257,6 +259,7 @@ def test_causal_conv_of_quantized_floats(implementation, rng):
     assert_close(actual, expected, 1e-6)
 
 
+@pytest.mark.ragged
 def test_input_dilation_and_cropping(implementation):
     multiplier = Truncated(8, 4)
     x, kernel = oracle.operands(multiplier, (1, 4, 3, 4), (2, 3, 4, 2))

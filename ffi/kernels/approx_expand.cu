@@ -6,10 +6,13 @@
 #include "approx_weights.cuh"
 
 extern "C" __global__ __launch_bounds__(2 * TILE_COLUMNS, 1) void kernel(
-    const Element* __restrict__ weights, const u32* __restrict__ factors, u8* out, const __grid_constant__ Batch batch) {
+    const Element* __restrict__ weights, const u32* __restrict__ factors, u8* out,
+    const __grid_constant__ Batch batch) {
   const u32 k = blockIdx.x % ALL_STEPS * 16, tile = blockIdx.x / ALL_STEPS % (GROUPS * GROUP_TILES);
   const u32 item = blockIdx.x / ALL_STEPS / (GROUPS * GROUP_TILES), column = tile % GROUP_TILES * TILE_COLUMNS;
   weights += (batch.item(0, item) * DEPTH + k) * WEIGHT_PITCH + tile / GROUP_TILES * WEIGHT_COLUMNS + column;
-  auto weight = [&](u32 i, u32 j) { return k + i < DEPTH && column + j < COLUMNS ? weights[u64(i) * WEIGHT_PITCH + j] : Element(0); };
+  auto weight = [&](u32 i, u32 j) {
+    return k + i < DEPTH && column + j < COLUMNS ? weights[u64(i) * WEIGHT_PITCH + j] : Element(0);
+  };
   expand_part<1>(out + u64(blockIdx.x) * STEP_BYTES, threadIdx.x, k, weight, factors + FACTOR_WORDS);
 }

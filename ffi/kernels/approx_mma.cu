@@ -28,7 +28,8 @@ DEVICE void multiply(Sum (&sums)[ROW_TILES][SUMS], const Shared& shared, u32 slo
         load_matrices(b, weights + (step * PRODUCTS + p) * PRODUCT_BYTES + 512 * c);
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; ++i)
-          product(reinterpret_cast<Sum(&)[4]>(sums[i / 2][8 * c + i % 2 * 4]), a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+          product(reinterpret_cast<Sum(&)[4]>(sums[i / 2][8 * c + i % 2 * 4]), a[i / 2],
+                  b[i % 2 * 2], b[i % 2 * 2 + 1]);
       }
     }
   }

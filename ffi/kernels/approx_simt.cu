@@ -24,7 +24,8 @@ DEVICE float multiply(float a, float b, const Entry*) {
   auto signed_power = [](float x) { return __uint_as_float(__float_as_uint(x) & 0xff800000); };
   Product kept = 0;
 #pragma unroll
-  for (int i = 0; i < sizeof(MASKS_A) / 4; ++i) kept += Product(significand(a) & MASKS_A[i]) * (significand(b) & MASKS_B[i]);
+  for (int i = 0; i < sizeof(MASKS_A) / 4; ++i)
+    kept += Product(significand(a) & MASKS_A[i]) * (significand(b) & MASKS_B[i]);
   return float(kept) * (1.0f / (1ull << 2 * KEPT_BITS)) * signed_power(a) * signed_power(b);
 }
 
@@ -33,8 +34,8 @@ DEVICE u32 widen(u8 code) { return code; }
 DEVICE float widen(float x) { return x; }
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
-    const Element* __restrict__ a, const Element* __restrict__ b, const Entry* __restrict__ table, Sum* __restrict__ out,
-    const __grid_constant__ Batch batch) {
+    const Element* __restrict__ a, const Element* __restrict__ b, const Entry* __restrict__ table,
+    Sum* __restrict__ out, const __grid_constant__ Batch batch) {
   const u32 item = blockIdx.x / TILES, tile = blockIdx.x % TILES, split = tile / (TILES / SPLITS);
   const u32 row = (tile / COLUMN_TILES % ROW_TILES * WARPS + threadIdx.x / 32) * THREAD_ROWS;
   const u32 column = tile % COLUMN_TILES * 32 * THREAD_COLUMNS + threadIdx.x % 32;
@@ -54,7 +55,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
       for (int r = 0; r < min(ROWS, THREAD_ROWS); ++r)
 #pragma unroll
         for (int c = 0; c < THREAD_COLUMNS; ++c) {
-          const Element x = has_row(r) ? a[u64(r) * DEPTH + k] : 0, w = has_column(c) ? b[u64(k) * COLUMNS + 32 * c] : 0;
+          const Element x = has_row(r) ? a[u64(r) * DEPTH + k] : 0;
+          const Element w = has_column(c) ? b[u64(k) * COLUMNS + 32 * c] : 0;
           partial[r][c] += multiply(widen(x), widen(w), table);
         }
 #pragma unroll

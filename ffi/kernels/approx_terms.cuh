@@ -1,4 +1,4 @@
-// An approximate matmul or convolution as a sum of exact tensor-core products: what the wgmma and mma.sync kernels share.
+// An approximate matmul or convolution as a sum of exact products: what the wgmma and mma.sync kernels share.
 //
 // Rows are output pixels, and K runs over the window's taps and a group's channels. A matmul has one tap. x reaches
 // shared memory once, as it is, and each thread turns its own elements into every term in registers. The weights come
@@ -85,9 +85,11 @@ DEVICE void gather(Shared& shared, u32 slot, const Element* image, const Tile& t
   if (THREADS % PER_ROW && thread >= AT_ONCE * PER_ROW) return;
   const u32 byte = thread % PER_ROW * COPY_BYTES, first = thread / PER_ROW;
   const u32 k = tile.first_k(stage) + byte / sizeof(Element);
-  const u32 to = shared_address(shared.stages[slot].x) + byte / ROW_BYTES * STEP_PITCH + byte % ROW_BYTES + first * ROW_PITCH;
+  const u32 to = shared_address(shared.stages[slot].x) + first * ROW_PITCH +
+                 byte / ROW_BYTES * STEP_PITCH + byte % ROW_BYTES;
   const int dy = k / CHANNELS / TAP_COLUMNS * DILATION_Y, dx = k / CHANNELS % TAP_COLUMNS * DILATION_X;
-  const Element* from = image + (CONVOLUTION ? (i64(dy) * WIDTH + dx) * PIXEL + k % CHANNELS : i64(tile.row + first) * PIXEL + k);
+  const Element* from =
+      image + (CONVOLUTION ? (i64(dy) * WIDTH + dx) * PIXEL + k % CHANNELS : i64(tile.row + first) * PIXEL + k);
   const int rows = SKEWED || k < DEPTH ? int(ROWS - tile.row - first) : 0;
 #pragma unroll(CONVOLUTION || SKEWED ? 4 : 8)
   for (int i = 0; i < TILE_ROWS; i += AT_ONCE) {
@@ -108,7 +110,8 @@ DEVICE void gather(Shared& shared, u32 slot, const Element* image, const Tile& t
 // The same for the raw weights.
 template <int THREADS>
 DEVICE void gather_weights(Shared& shared, u32 slot, const u8* weights, const Tile& tile, u32 stage, u32 thread) {
-  constexpr int WIDTH = WEIGHT_COPY_BYTES / sizeof(Element), PER_ROW = TILE_COLUMNS / WIDTH, AT_ONCE = THREADS / PER_ROW;
+  constexpr int WIDTH = WEIGHT_COPY_BYTES / sizeof(Element), PER_ROW = TILE_COLUMNS / WIDTH;
+  constexpr int AT_ONCE = THREADS / PER_ROW;
   const u32 first_k = tile.first_k(stage), first = thread / PER_ROW, column = thread % PER_ROW * WIDTH;
   if (thread == 0) shared.stages[slot].first_k = first_k;
   if (AT_ONCE > 16 * STEPS && first >= 16 * STEPS) return;
@@ -117,7 +120,8 @@ DEVICE void gather_weights(Shared& shared, u32 slot, const u8* weights, const Ti
   const int rows = tile.column + column < COLUMNS ? int(DEPTH - first_k - first) : 0;
 #pragma unroll 8
   for (int i = 0; i < 16 * STEPS; i += AT_ONCE)
-    copy_async<WEIGHT_COPY_BYTES>(to + i * TILE_COLUMNS * sizeof(Element), from + i64(i) * WEIGHT_PITCH, i < rows ? WEIGHT_COPY_BYTES : 0);
+    copy_async<WEIGHT_COPY_BYTES>(to + i * TILE_COLUMNS * sizeof(Element), from + i64(i) * WEIGHT_PITCH,
+                                  i < rows ? WEIGHT_COPY_BYTES : 0);
 }
 
 // Turns a stage's raw weights into their terms.

@@ -42,7 +42,8 @@ DEVICE void expand_part(u8* step, u32 part, u32 first_k, Weight weight, const u3
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int k = i / 2 * 4 + (IS_TABLE ? i % 2 * 2 + half : 2 * half + i % 2);
-    const bool is_padding = first_k + k >= DEPTH || (TRUE_CHANNELS < CHANNELS && (first_k + k) % CHANNELS >= TRUE_CHANNELS);
+    const bool is_padding =
+        first_k + k >= DEPTH || (TRUE_CHANNELS < CHANNELS && (first_k + k) % CHANNELS >= TRUE_CHANNELS);
     values[i / 2][i % 2] = IS_TABLE && is_padding ? u32(CODES - 1) : bits_of(weight(k, column));
   }
 #pragma unroll

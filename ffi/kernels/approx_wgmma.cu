@@ -1,13 +1,12 @@
 // Approximate matmuls and convolutions as sums of exact products, on Hopper. approx_terms.cuh has the layouts.
 //
-// One warp group gathers x and fetches or makes the weights' terms, running ahead across tiles. Two others make x's terms in
-// registers and multiply, each filling the tensor cores while the other prepares or adds. Tensor cores round their
-// running sum toward zero, so a float sum stays in them for one stage only, and is then added in ordinary float32.
+// One warp group gathers x and fetches or makes the weights' terms, running ahead across tiles. Two others make x's
+// terms in registers and multiply, each filling the tensor cores while the other prepares or adds. Tensor cores round
+// their running sum toward zero, so a float sum stays in them for one stage only, and is then added in plain float32.
 #include "approx_terms.cuh"
 #include "hopper.cuh"
 
 constexpr int CONSUMERS = 256, PRODUCERS = 128;
-constexpr int TOGETHER = IS_TABLE ? 2 : 1;  // Products started at once. A table's lookups then wait half as often.
 
 // Adds a stage's products to `sums`, or with FRESH puts them there. They may still be under way on return.
 template <bool FRESH>
@@ -17,15 +16,12 @@ DEVICE void multiply(Sum (&sums)[SUMS], const Shared& shared, u32 slot, u32 row,
   for (int step = 0; step < STEPS; ++step) {
     Elements elements(shared.stages[slot], step, row, skew);
 #pragma unroll
-    for (int p = 0; p < PRODUCTS; p += TOGETHER) {
+    for (int p = 0; p < PRODUCTS; ++p) {
       if (reads_again(p)) elements = {shared.stages[slot], step, row, skew};
-      u32 a[TOGETHER][4];
-#pragma unroll
-      for (int i = 0; i < TOGETHER; ++i) elements.term(a[i], p + i, shared);
+      u32 a[4];
+      elements.term(a, p, shared);
       wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < TOGETHER; ++i)
-        product(sums, a[i], weights + (step * PRODUCTS + p + i) * PRODUCT_BYTES / 16, !FRESH || step || p + i);
+      product(sums, a, weights + (step * PRODUCTS + p) * PRODUCT_BYTES / 16, !FRESH || step || p);
       wgmma_commit();
       wgmma_wait<1>();  // It frees the registers of earlier terms.
     }
@@ -64,7 +60,7 @@ DEVICE void consume(Shared& shared, const Element* x, Sum* out, const Batch& bat
 }
 
 DEVICE void produce(Shared& shared, const Element* x, const u8* weights, const Batch& batch) {
-  constexpr int LAG = STAGES > 2 ? STAGES / 2 : 0;  // Raw weights are expanded this many turns after their copies start.
+  constexpr int LAG = STAGES > 2 ? STAGES / 2 : 0;  // Raw weights are expanded this many turns after their copies.
   const u32 thread = threadIdx.x - CONSUMERS;
   auto finish_raw = [&](u32 turn) {
     copy_commit();
