@@ -78,7 +78,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns, such as 'corr-*' (default: all)")
     parser.add_argument("-o", "--output", type=Path, default=Path("out/benchmark.json"))
-    parser.add_argument("--beside", default="xla,numpy,eager,mma,cuda_simt,pallas", help="what to time beside the default")
+    parser.add_argument(
+        "--beside", default="xla,numpy,eager,mma,cuda_simt,pallas", help="what to time beside the default"
+    )
     arguments = parser.parse_args()
     workloads = [w for w in collect() if any(fnmatch.fnmatch(w.name, pattern) for pattern in arguments.rows)]
     if not workloads:

@@ -17,7 +17,7 @@ from ._wide import Wide
 from .ffi import correlate as kernels
 
 INT32_SAMPLES = 65_535  # A sample adds at most 2 * 128**2 to a visibility.
-_CHUNK_ELEMENTS = 2**22  # XLA may widen an int8 operand, so the reference takes this many values at a time.
+_CHUNK_ELEMENTS = 2**23  # XLA may copy or widen an operand, so the reference takes this many values at a time.
 
 
 @functools.partial(jax.jit, static_argnames=("integrate", "average", "dtype", "implementation"))
@@ -126,6 +126,21 @@ def _from_gram(gram: jax.Array) -> jax.Array:
     return jnp.stack([g[..., 0, :, 0] + g[..., 1, :, 1], g[..., 1, :, 0] - g[..., 0, :, 1]], -1)
 
 
+def _int8_sums(x: jax.Array) -> jax.Array:
+    samples, inputs, _ = x.shape
+    if jax.__version_info__ >= (0, 12):
+        parts = x.reshape(samples, 2 * inputs)
+        return _from_gram(jnp.einsum("ti,tj->ij", parts, parts, preferred_element_type=jnp.int32))
+    rows = jnp.concatenate([x[..., 0].T, x[..., 1].T])  # Before 0.12 only this layout gets a fast int8 product.
+    gram = jnp.einsum("it,jt->ij", rows, rows, preferred_element_type=jnp.int32)
+    return _from_gram(gram.reshape(2, inputs, 2, inputs).transpose(1, 0, 3, 2).reshape(gram.shape))
+
+
+def _float32_sums(x: jax.Array) -> jax.Array:
+    parts = x.reshape(len(x), 2 * x.shape[1]).astype(jnp.bfloat16)
+    return _from_gram(jnp.einsum("ti,tj->ij", parts, parts, preferred_element_type=jnp.float32).astype(jnp.int32))
+
+
 def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
     samples, inputs = x.shape[:2]
     if x.dtype != jnp.int8:
@@ -133,21 +148,20 @@ def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> j
         matrix = jnp.matmul(x.T, x.conj(), precision="highest")
         return (matrix / float(samples) if average else matrix).astype(dtype)
 
-    def exact(chunk: jax.Array) -> jax.Array:
-        parts = chunk.reshape(len(chunk), 2 * inputs)
-        return _from_gram(lax.dot_general(parts, parts, (((0,), (0,)), ((), ())), preferred_element_type=jnp.int32))
-
-    length = min(max(_CHUNK_ELEMENTS // max(2 * site.items * inputs, 1), 2 * inputs, 256), INT32_SAMPLES)
+    # XLA's int8 products came out doubled on a GPU, for some short sums. float32 is exact for 1,024 samples.
+    sums_of = _int8_sums if site.platform == "cpu" else _float32_sums
+    most = INT32_SAMPLES if site.platform == "cpu" else 1024
+    length = min(max(_CHUNK_ELEMENTS // max(2 * site.items * inputs, 1), 4 * inputs, 1024), most)
     if samples <= length:
-        return _finish(exact(x), samples, dtype, average)
+        return _finish(sums_of(x), samples, dtype, average)
     chunks, rest = divmod(samples, length)
     widen: Callable[[jax.Array], Any] = Wide.of if samples > INT32_SAMPLES else jnp.asarray
     add: Callable[[Any, Any], Any] = Wide.plus if samples > INT32_SAMPLES else jnp.add
     sums = lax.fori_loop(
         0,
         chunks,
-        lambda i, sums: add(sums, widen(exact(lax.dynamic_slice_in_dim(x, i * length, length)))),
-        widen(exact(x[samples - rest :])),
+        lambda i, sums: add(sums, widen(sums_of(lax.dynamic_slice_in_dim(x, i * length, length)))),
+        widen(sums_of(x[samples - rest :])),
     )
     return _finish(sums, samples, dtype, average)
 

@@ -1,7 +1,7 @@
 """The correlator's sums, as the Gram matrix of all real and imaginary parts.
 
-Triton's int8 products are slow unless the summed axis is the last, and here it is the first. Its 16-bit products take
-either order, and they are exact too: int8 values fit float16, and the sums of a short run of time fit float32.
+Triton's int8 products are several times slower unless the summed axis is the last, so one kernel transposes the voltages
+and a second multiplies the tiles of one triangle.
 """
 
 from typing import Any
@@ -12,54 +12,83 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-_RUN = 512  # Sums over this many samples stay below 2**24.
-_MAX_SPAN = 127 * _RUN  # Two sums over this many samples still fit int32 when they are added.
+_DEPTH = 128  # Samples in each product.
+_MAX_SPAN = 511 * _DEPTH  # Two sums over this many samples still fit int32 when they are added.
 
 
-def gram(x: jax.Array, items: int, interpret: bool, depth: int = 64, stages: int = 3, half: bool = True) -> jax.Array:
+def _inside(first: tuple[Any, Any], tile: tuple[int, int], shape: tuple[int, ...]) -> jax.Array | None:
+    """The mask of a tile's elements that lie in an array of this shape, or None if whole tiles cover it."""
+    if shape[0] % tile[0] == 0 and shape[1] % tile[1] == 0:
+        return None
+    rows, columns = (jnp.arange(n, dtype=jnp.int32) < end - at for at, n, end in zip(first, tile, shape, strict=True))
+    return rows[:, None] & columns[None]
+
+
+def _load(ref: Any, first: tuple[Any, Any], tile: tuple[int, int]) -> jax.Array:
+    mask = _inside(first, tile, ref.shape)
+    view = ref.at[pl.ds(first[0], tile[0]), pl.ds(first[1], tile[1])]
+    return triton.load(view, mask=mask, other=None if mask is None else 0)
+
+
+def _store(ref: Any, first: tuple[Any, Any], values: jax.Array) -> None:
+    view = ref.at[pl.ds(first[0], values.shape[0]), pl.ds(first[1], values.shape[1])]
+    triton.store(view, values, mask=_inside(first, values.shape, ref.shape))  # type: ignore[arg-type]
+
+
+def _reachable(length: int, others: int) -> int:
+    """A time axis's padded length. Triton's offsets are signed and, in arrays of up to 4 GiB, 32 bits wide."""
+    return 2 * length if 2**31 < length * others <= 2**32 else length
+
+
+def _transposed(x: jax.Array, width: int, items: int, interpret: bool) -> jax.Array:
+    """`x.T`, padded with zeros to whole tiles."""
+    height = min(max(pl.next_power_of_2(len(x)), _DEPTH), _DEPTH * 128 // width)
+    down, across = pl.cdiv(len(x), height), pl.cdiv(x.shape[1], width)
+    x = jnp.pad(x, ((0, _reachable(len(x), items * x.shape[1]) - len(x)), (0, 0)))
+
+    def kernel(source: Any, result: Any) -> None:
+        time, column = pl.program_id(0) // across * height, pl.program_id(0) % across * width
+        _store(result, (column, time), _load(source, (time, column), (height, width)).T)
+
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((across * width, _reachable(down * height, items * across * width)), x.dtype),
+        grid=(down * across,),
+        compiler_params=triton.CompilerParams(num_warps=4),
+        interpret=interpret,
+    )(x)
+
+
+def gram(x: jax.Array, items: int, interpret: bool) -> jax.Array:
     """int32 `(part, column, column)` for int8 `(time, column)`. The parts add up to `x.T @ x`."""
     samples, columns = x.shape
     tile = min(max(pl.next_power_of_2(columns), 16), 128)
-    side = pl.cdiv(columns, tile)
-    span = min(pl.cdiv(samples, _RUN * pl.cdiv(256, items * side * (side + 1) // 2)) * _RUN, _MAX_SPAN)
-    parts, run = pl.cdiv(samples, span), min(_RUN, pl.cdiv(samples, depth) * depth)
+    side, steps = pl.cdiv(columns, tile), pl.cdiv(samples, _DEPTH)
+    wanted = pl.cdiv(256, items * side * (side + 1) // 2)  # Enough parts to fill the GPU.
+    run = min(pl.cdiv(steps, wanted), _MAX_SPAN // _DEPTH)
+    parts = pl.cdiv(steps, run)
 
-    def kernel(x_ref: Any, result: Any) -> None:
-        row, column, part = pl.program_id(0) // side * tile, pl.program_id(0) % side * tile, pl.program_id(1)
-        across = jnp.arange(tile, dtype=jnp.int32)
+    def kernel(source: Any, result: Any) -> None:
+        row, column = pl.program_id(0) // side * tile, pl.program_id(0) % side * tile
+        first = pl.program_id(1) * run
 
-        def load(time: jax.Array, first: jax.Array) -> jax.Array:
-            inside = (time + jnp.arange(depth, dtype=jnp.int32) < samples)[:, None] & (first + across < columns)[None]
-            view = x_ref.at[pl.ds(time, depth), pl.ds(first, tile)]
-            v = triton.load(view, mask=inside, other=0)
-            return v.astype(jnp.float16) if half else v
-
-        def add_run(index: jax.Array, total: jax.Array) -> jax.Array:
-            def add_step(step: jax.Array, partial: jax.Array) -> jax.Array:
-                time = part * span + index * run + step * depth
-                a = load(time, row)
-                b = a if side == 1 else load(time, column)
-                return partial + lax.dot_general(a, b, (((0,), (0,)), ((), ())), preferred_element_type=partial.dtype)
-
-            if not half:
-                return lax.fori_loop(0, run // depth, add_step, total)
-            partial = lax.fori_loop(jnp.int32(0), jnp.int32(run // depth), add_step, jnp.zeros_like(total, jnp.float32))
-            return total + partial.astype(jnp.int32)
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            a = _load(source, (row, step * _DEPTH), (tile, _DEPTH))
+            b = a if side == 1 else _load(source, (column, step * _DEPTH), (tile, _DEPTH))
+            return total + lax.dot_general(a, b, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32)
 
         @pl.when(row >= column)
         def _() -> None:
-            runs = jnp.int32(pl.cdiv(min(span, samples), run))
-            total = lax.fori_loop(jnp.int32(0), runs, add_run, jnp.zeros((tile, tile), jnp.int32))
-            inside = (row + across < columns)[:, None] & (column + across < columns)[None]
-            triton.store(result.at[part, pl.ds(row, tile), pl.ds(column, tile)], total, mask=inside)
+            total = lax.fori_loop(first, jnp.minimum(first + run, steps), add, jnp.zeros((tile, tile), jnp.int32))
+            _store(result, (row, column), total)
             if side > 1:
-                mirror = (column + across < columns)[:, None] & (row + across < columns)[None] & (row > column)
-                triton.store(result.at[part, pl.ds(column, tile), pl.ds(row, tile)], total.T, mask=mirror)
+                pl.when(row > column)(lambda: _store(result, (column, row), total.T))
 
     return pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((parts, columns, columns), jnp.int32),
         grid=(side * side, parts),
-        compiler_params=triton.CompilerParams(num_warps=8 if tile == 128 else 4, num_stages=stages),
+        out_specs=pl.BlockSpec((None, columns, columns), lambda _, part: (part, 0, 0)),
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=3),
         interpret=interpret,
-    )(x)
+    )(_transposed(x, tile, items, interpret))

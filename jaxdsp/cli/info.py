@@ -2,7 +2,7 @@
 
 import argparse
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
     subparsers.add_parser("info", help="show what runs where, and why", description=__doc__).set_defaults(run=run)
 
 
-def _typical_calls() -> Iterator[tuple[str, Callable[..., Any], list[tuple[tuple[int, ...], str]]]]:
+def _typical_calls() -> Iterator[tuple[str, Callable[..., Any], Sequence[tuple[tuple[int, ...], str]]]]:
     """The choice depends on shapes and dtypes, so each operation is shown with a call of a usual size."""
     voltages, weights = ((64, 4096, 2, 64, 2), "int8"), ((64, 256, 2, 64, 2), "int8")
     matrices = [((4096, 4096), "float32")] * 2
