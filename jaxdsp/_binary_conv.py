@@ -28,6 +28,7 @@ from ._convolution import Geometry, Padding, PerAxis
 from ._operation import FASTEST_FIRST, Implementation, Operation, Site
 from ._signs import Surrogate, check_words, signed_numbers, unpack_signs
 from .ffi import binary as kernels
+from .ffi.binary_problem import Axis, Product
 
 
 def binary_conv(
@@ -229,10 +230,10 @@ def _cuda(
     pad_value: int,
 ) -> jax.Array:
     g, before = geometry, [pads[0] for pads in geometry.padding]
-    y, x = map(kernels.Axis, g.size, g.window, g.strides, before, g.dilation, g.input_dilation, g.output_size)
+    y, x = map(Axis, g.size, g.window, g.strides, before, g.dilation, g.input_dilation, g.output_size)
 
     def product(dtype: Any, words: jax.Array, matrix: jax.Array, *thresholds: jax.Array) -> jax.Array:
-        plan = kernels.Product(len(words) * y.output * x.output, matrix.shape[1], length, dtype, y, x, pad_value)
+        plan = Product(len(words) * y.output * x.output, matrix.shape[1], length, dtype, y, x, pad_value)
         return multiply(site.gpu, site.items * geometry.groups, plan, words, matrix, *thresholds)
 
     return _by_groups(product, site, *operands, geometry=geometry, length=length)

@@ -24,6 +24,7 @@ from ._binary_product import (
 from ._operation import Implementation, Operation, Site
 from ._signs import Surrogate, check_words, signed_numbers
 from .ffi import binary as kernels
+from .ffi.binary_problem import Product
 
 
 @functools.partial(jax.jit, static_argnames=("length", "implementation"))
@@ -116,7 +117,7 @@ def _reference(site: Site, a: jax.Array, b: jax.Array, *thresholds: jax.Array, l
 def _cuda(
     kernel: Callable[..., jax.Array], site: Site, a: jax.Array, b: jax.Array, *thresholds: jax.Array, length: int
 ) -> jax.Array:
-    product = kernels.Product(len(a), b.shape[1], length, result_dtype(a, *thresholds))
+    product = Product(len(a), b.shape[1], length, result_dtype(a, *thresholds))
     return kernel(site.gpu, site.items, product, as_words(a, 1, site), as_words(b, 0, site), *thresholds)
 
 

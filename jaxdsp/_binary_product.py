@@ -13,9 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import _checks as checks
 from ._operation import Site
-from ._signs import Surrogate, is_plus, pack_bits, sign, slope_of, unpack_signs
-from .ffi import binary as kernels
-from .ffi import ceil_div
+from ._signs import Surrogate, is_plus, pack_bits, sign, sign_with_slopes, slopes_at, unpack_signs
+from .ffi import binary_pack, ceil_div
 
 MAX_TERMS = 2**28  # The kernels form four times a count in int32.
 
@@ -81,7 +80,7 @@ def as_words(x: jax.Array, axis: int, site: Site | None = None) -> jax.Array:
         return x
     inner = math.prod(x.shape[axis:][1:])
     if site is not None and (inner == 1 or inner >= 32) and x.dtype in ("int8", "float16", "bfloat16", "float32"):
-        return kernels.pack(site.gpu, x, axis % x.ndim)
+        return binary_pack.pack(site.gpu, x, axis % x.ndim)
     return pack_bits(is_plus(x), axis)
 
 
@@ -100,17 +99,17 @@ def differentiable(
     """`fast(a, b)`, with the derivatives of `ordinary(sign(a), sign(b))`."""
     floats = {x.dtype.name for x in (a, b) if jnp.issubdtype(x.dtype, jnp.floating)}
     dtype = "float64" if "float64" in floats else floats.pop() if floats in ({"bfloat16"}, {"float16"}) else "float32"
-    product = jax.custom_jvp(lambda a, b: fast(a, b))
+    product = jax.custom_jvp(lambda operands, slopes: fast(*operands))
 
-    def jvp(primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-        moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
+    def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        operands, slopes = primals
+        moving = {i: tangent for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
 
         def stand_in(moved: dict[int, jax.Array]) -> jax.Array:
-            signs = (sign(moved.get(i, x), surrogate=surrogate).astype(dtype) for i, x in enumerate(primals))
+            signs = (sign_with_slopes(moved.get(i, x), slopes[i]).astype(dtype) for i, x in enumerate(operands))
             return ordinary(*signs).astype(jnp.float32)
 
-        return product(*primals), jax.jvp(stand_in, ({i: primals[i] for i in moving},), (moving,))[1]
+        return product(*primals), jax.jvp(stand_in, ({i: operands[i] for i in moving},), (moving,))[1]
 
-    slope_of(surrogate)
     product.defjvp(jvp, symbolic_zeros=True)
-    return product(a, b)
+    return product((a, b), (slopes_at(a, surrogate), slopes_at(b, surrogate)))

@@ -31,7 +31,8 @@ def sign(x: ArrayLike, *, surrogate: Surrogate = "clipped") -> jax.Array:
         surrogate: What stands in for the derivative. "clipped" is 1 where `abs(x) <= 1` and 0 elsewhere, "identity" is
             1 everywhere, and "triangle" is `max(0, 2 - 2 abs(x))`. A function gets `x` and returns the derivative.
     """
-    return _sign(signed_numbers("x", x), slope_of(surrogate))
+    x = signed_numbers("x", x)
+    return sign_with_slopes(x, slopes_at(x, surrogate))
 
 
 @functools.partial(jax.jit, static_argnames="axis")
@@ -96,17 +97,21 @@ def check_words(name: str, words: jax.Array, axis: int, length_name: str, length
         )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _sign(x: jax.Array, slope: Slope) -> jax.Array:
+def slopes_at(x: jax.Array, surrogate: Surrogate) -> jax.Array:
+    """The surrogate derivative. It is an operand of the rules, so that a surrogate may close over traced values."""
+    slope = slope_of(surrogate)
+    return jnp.asarray(slope(x)).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+@jax.custom_jvp
+def sign_with_slopes(x: jax.Array, slopes: jax.Array) -> jax.Array:
     return _plus_or_minus(is_plus(x), x.dtype)
 
 
-@_sign.defjvp
-def _sign_jvp(slope: Slope, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    (x,), (tangent,) = primals, tangents
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return _sign(x, slope), tangent
-    return _sign(x, slope), tangent * jnp.asarray(slope(x)).astype(x.dtype)
+@sign_with_slopes.defjvp
+def _sign_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    (x, slopes), tangent = primals, tangents[0]
+    return sign_with_slopes(x, slopes), tangent * slopes if jnp.issubdtype(x.dtype, jnp.floating) else tangent
 
 
 def _plus_or_minus(plus: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -179,6 +179,12 @@ def test_any_module_freezes_and_the_original_is_untouched():
     assert model.stem.kernel.shape == (50, 10)
 
 
+def test_stacked_layers_keep_packed_weights():
+    stacked = jax.tree.map(lambda x: jnp.stack([x, -x]), nnx.Sequential(linear(9, 9), linear(9, 4)))
+    each, x = jax.vmap(run, (0, None)), normal(5, 9)
+    assert_array_equal(each(nn.freeze(stacked), x), each(stacked, x))
+
+
 def test_half_precision_freezes_exactly():
     first, last = linear(600, 40, dtype=jnp.bfloat16, use_bias=False), linear(40, 5, dtype=jnp.bfloat16)
     check_frozen(nnx.Sequential(first, norm(40, dtype=jnp.bfloat16), last), normal(64, 600))

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdsp
@@ -49,16 +51,16 @@ def small_gpu(implementation):
     "shape",
     [
         (384, 8192, 512),
-        (2300, 2047, 509),
-        (500, 4129, 250),
+        pytest.param((1100, 2047, 253), marks=pytest.mark.ragged),
+        pytest.param((500, 4129, 250), marks=pytest.mark.ragged),
         (1000, 600, 500),
         (250, 12000, 252),
-        (200, 65535, 450),
-        (200, 65536, 456),
-        (40, 70001, 33),
+        (200, 65535, 500),
+        (200, 65536, 504),
+        pytest.param((20, 70001, 31), marks=pytest.mark.ragged),
         (1000, 200, 66),
         (3000, 1024, 10),
-        (64, 5000, 100),
+        pytest.param((63, 5000, 101), marks=pytest.mark.ragged),
     ],
     ids=str,
 )
@@ -83,7 +85,7 @@ def test_batches_of_large_tiles(axes, implementation, rng):
     ("dtype", "m", "k", "n"),
     [
         (jnp.bfloat16, 70, 264, 264),
-        (jnp.float16, 37, 257, 301),
+        pytest.param(jnp.float16, 37, 257, 301, marks=pytest.mark.ragged),
         (jnp.float32, 70, 100, 36),
         (jnp.float32, 4, 34, 1),
         (jnp.int8, 6, 200, 35),
@@ -151,10 +153,39 @@ def test_conv_equals_a_gather_and_a_loop(name, implementation, rng):
     check_conv(*CONVOLUTIONS[name], implementation, rng)
 
 
-@pytest.mark.parametrize(("channels", "features"), [(256, 128), (70, 125), (64, 64), (32, 30)])
+@pytest.mark.parametrize(
+    ("channels", "features"), [(256, 128), pytest.param(70, 125, marks=pytest.mark.ragged), (64, 64), (32, 30)]
+)
 def test_conv_on_large_tiles(channels, features, implementation, rng):
     with small_gpu(implementation):
         check_conv((3, 13, 12, channels), (3, 3), features, {}, ((1, 1), (1, 1)), implementation, rng)
+
+
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+@given(
+    st.fixed_dictionaries(
+        {
+            "strides": pairs(1, 3),
+            "dilation": pairs(1, 2),
+            "input_dilation": pairs(1, 2),
+            "padding": st.tuples(pairs(-1, 4), pairs(-1, 4)),
+            "pad_value": st.integers(-1, 1),
+        }
+    ),
+    pairs(1, 3),
+    pairs(1, 70),
+)
+def test_any_window(implementation, options, window, widths):
+    rng = np.random.default_rng(0)
+    x, kernel = (
+        oracle.signs(rng.standard_normal((2, 7, 8, widths[0]))),
+        oracle.signs(rng.standard_normal((*window, *widths))),
+    )
+    y = binary_conv(x, kernel, **options, implementation=implementation)
+    assert_array_equal(y, oracle.convolve(x, kernel, **options))
 
 
 def test_causal_padding_keeps_the_length(implementation, rng):

@@ -57,6 +57,16 @@ def test_second_derivative_is_that_of_the_surrogate():
     assert_allclose(jax.grad(jax.grad(lambda x: sign(x, surrogate=jnp.cos)))(0.5), -np.sin(0.5), rtol=1e-6)
 
 
+def test_a_surrogate_may_depend_on_a_traced_temperature():
+    def loss(x, temperature):
+        options = {"surrogate": lambda x: temperature * x}
+        return sign(x, **options).sum() + binary_matmul(x, -np.ones((2, 3), np.float32), **options).sum()
+
+    gradient = jax.jit(jax.grad(loss))
+    for temperature in (2.0, 3.0):
+        assert_array_equal(gradient(np.float32([[0.5, -1]]), temperature), [[-temperature, 2 * temperature]])
+
+
 def test_bit_order():
     x = -np.ones(35, np.float32)
     x[[0, 31, 34]] = 1

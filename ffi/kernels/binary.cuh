@@ -1,8 +1,8 @@
 // What the products of packed signs share: which bits count, and how results are written.
 //
 // A set bit is +1. The first operand has ROWS rows and the second COLUMNS columns, of WORDS words each. Those words are
-// TAPS runs of LENGTH bits, each run starting on a new word; a matrix product has one tap. The result is (ROWS, COLUMNS)
-// of int32 or FLOAT32, or if PACKED, (ROWS, ceil(COLUMNS / 32)) words whose bits say which sums reach their threshold.
+// TAPS runs of LENGTH bits, each starting on a new word; a matrix product has one tap. The result is (ROWS, COLUMNS) of
+// int32 or FLOAT32, or if PACKED, (ROWS, ceil(COLUMNS / 32)) words whose bits say which sums reach their threshold.
 #pragma once
 
 constexpr int TAP_WORDS = ceil_div(LENGTH, 32), WORDS = TAPS * TAP_WORDS;

@@ -2,7 +2,7 @@
 //
 //   a (ROWS, WORDS),  b (WORDS, COLUMNS),  thresholds (COLUMNS), read only if PACKED
 //
-// Such a product takes as long as reading b, or as one round trip to memory. So a block takes only 32 columns, its warps
+// Such a product takes as long as reading b, or as one round trip to memory. So a block takes 32 columns, its warps
 // split the words among them, and operands go straight from global memory to tensor cores. Those are nearly idle, and
 // count the signs that differ with two AND products, which spares counting the operands' ones.
 #include "binary.cuh"
@@ -32,7 +32,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
       load_words<COLUMNS>(columns[i], b + i64(first + i) * COLUMNS, first + i < WORDS ? COLUMNS - column : 0);
 #pragma unroll
     for (int i = 0; i < 2 * PATCHES_DOWN; ++i)
-      load_words<WORDS>(rows[i / 2][i % 2], a + i64(min(tile_row + 8 * i + g, ROWS - 1)) * WORDS + first, WORDS - first);
+      load_words<WORDS>(rows[i / 2][i % 2], a + i64(min(tile_row + 8 * i + g, ROWS - 1)) * WORDS + first,
+                        WORDS - first);
 #pragma unroll
     for (int m = 0; m < PATCHES_DOWN; ++m)
 #pragma unroll

@@ -3,8 +3,8 @@
 // With `both` the count of ones that a row and a column share, their sum is
 //   4 both - 2 ones(row) + offset(column),  where  offset = bits - 2 ones(column),  less the threshold if PACKED.
 //
-// A store that covers part of a 32-byte sector costs about as much as ten whole ones. So packed results, and rows that do
-// not start on a sector, pass through shared memory.
+// Stores that cover part of a 32-byte sector are several times slower than whole ones. So packed results, and rows that
+// do not start on a sector, pass through shared memory.
 #pragma once
 #include "binary.cuh"
 
@@ -51,7 +51,8 @@ struct Patch {
         const int4 four = *reinterpret_cast<const int4*>(terms[half].offsets + first_column + column(side));
         const int offsets[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums[half][side][j] = 4 * both(j, 2 * half + side) + offsets[j] - 2 * terms[half].ones;
+        for (int j = 0; j < 4; ++j)
+          sums[half][side][j] = 4 * both(j, 2 * half + side) + offsets[j] - 2 * terms[half].ones;
       }
   }
 
@@ -97,7 +98,8 @@ struct Patch {
         const int r = lane / 8 + i, c = lane % 8 * 4 - shift_of(r);
         const u32* from = scratch + r * SCRATCH_STRIDE + 8 + c;
         const uint4 four = make_uint4(from[0], from[1], from[2], from[3]);
-        if (r < rows && (!first || c >= 0) && c + 4 <= end) __stcs(reinterpret_cast<uint4*>(out + i64(r) * COLUMNS + c), four);
+        if (r < rows && (!first || c >= 0) && c + 4 <= end)
+          __stcs(reinterpret_cast<uint4*>(out + i64(r) * COLUMNS + c), four);
       }
       // The ends of a strip are written a sum at a time.
       if (first) {
@@ -130,6 +132,7 @@ DEVICE void store_words(u32* out, int first_row, int first_column, const u32* wo
     const int i = first + threadIdx.x % THREADS, row = first_row + i / WIDTH_WORDS;
     const int word = first_column / 32 + i % WIDTH_WORDS;
     const u32 used = COLUMNS % 32 != 0 && word == COLUMNS / 32 ? (1u << COLUMNS % 32) - 1 : ~0u;
-    if (i < HEIGHT * WIDTH_WORDS && row < ROWS && word < RESULT_WORDS) out[i64(row) * RESULT_WORDS + word] = words[i] & used;
+    if (i < HEIGHT * WIDTH_WORDS && row < ROWS && word < RESULT_WORDS)
+      out[i64(row) * RESULT_WORDS + word] = words[i] & used;
   }
 }

@@ -2,9 +2,9 @@
 //
 //   a (image, y, x, TAP_WORDS),  b (WORDS, COLUMNS),  thresholds (COLUMNS), read only if PACKED
 //
-// A warp computes WARP_ROWS rows, and each lane LANE_COLUMNS columns of them, from tiles in shared memory. The population
-// count is the slowest instruction, so a carry-save adder folds two words into one count. Beside each word of a stand
-// the bits that count, which leaves out spare bits, and padding when PAD_VALUE is 0.
+// A warp computes WARP_ROWS rows, and each lane LANE_COLUMNS columns of them, from tiles in shared memory. The
+// population count is the slowest instruction, so a carry-save adder folds two words into one count. Beside each word
+// of a stand the bits that count, which leaves out spare bits, and padding when PAD_VALUE is 0.
 #include "binary_window.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILE_ROWS = WARPS * WARP_ROWS, TILE_COLUMNS = 32 * LANE_COLUMNS;
@@ -50,7 +50,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
         const uint4 pair = *reinterpret_cast<const uint4*>(&rows[warp_row + r][k]);
 #pragma unroll
         for (int c = 0; c < LANE_COLUMNS; ++c) {
-          const u32 x = (pair.x ^ columns[k][32 * c + lane]) & pair.y, y = (pair.z ^ columns[k + 1][32 * c + lane]) & pair.w;
+          const u32 x = (pair.x ^ columns[k][32 * c + lane]) & pair.y;
+          const u32 y = (pair.z ^ columns[k + 1][32 * c + lane]) & pair.w;
           twos[r][c] += __popc((x & y) | (units[r][c] & (x | y)));
           units[r][c] ^= x ^ y;
         }

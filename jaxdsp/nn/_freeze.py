@@ -81,7 +81,10 @@ def _fold_sequence(path: Any, node: Any) -> Any:
 
 
 def _takes_bits(layer: Layer) -> bool:
-    return isinstance(layer, FrozenLayer) and layer.layer.takes_bits
+    if not isinstance(layer, FrozenLayer):
+        return False
+    stacked = layer.words.ndim > 2 + len(getattr(layer.layer, "kernel_size", ()))  # By `nnx.vmap`.
+    return layer.layer.takes_bits and not stacked
 
 
 def _foldable(layers: Sequence[Layer]) -> list[Layer]:
