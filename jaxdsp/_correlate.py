@@ -56,7 +56,9 @@ def correlate(
     x = reshape_items(x, len(batch), (*windows, *item))
     matrices = _correlate(x, ranks=[len(item)], implementation=implementation, dtype=dtype, average=bool(average))
     rank = len(batch) + len(windows)
-    return reshape_items(matrices, rank, (pols, antennas, pols, antennas, *matrices.shape[rank + 2 :]))
+    # One axis at a time: under vmap, JAX cannot carry an explicit sharding through a reshape that splits two.
+    rows = reshape_items(matrices, rank, (pols, antennas, *matrices.shape[rank + 1 :]))
+    return reshape_items(rows, rank + 2, (pols, antennas, *matrices.shape[rank + 2 :]))
 
 
 def baselines(visibilities: ArrayLike, *, autos: bool = True) -> tuple[jax.Array, np.ndarray]:
