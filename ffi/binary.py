@@ -23,6 +23,8 @@ def simt(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, *th
     """The same product by XOR and population count."""
     large = product.rows > 16 and product.columns > 64 and items * product.tiles(32, 128) >= 2 * gpu.multiprocessors
     warps, warp_rows, lane_columns, step = (4, 8, 4, 32) if large else (8, 2, 1, 128 if product.words > 64 else 32)
+    if large and not product.is_matrix:  # Each row's window takes registers too.
+        warps, warp_rows = 8, 4
     constants = {"WARPS": warps, "WARP_ROWS": warp_rows, "LANE_COLUMNS": lane_columns, "STEP": step}
     blocks = product.tiles(warps * warp_rows, 32 * lane_columns)
     kernel = Kernel("binary_simt.cu", product.constants | constants, blocks, 32 * warps)
