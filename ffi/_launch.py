@@ -56,7 +56,7 @@ def launch(gpu: Gpu, kernel: Kernel, operands: Sequence[jax.Array], results: Any
         raise Unsupported(f"it needs {kernel.shared_bytes} bytes of shared memory, and the GPU has {gpu.shared_bytes}")
     shapes, tree = jax.tree.flatten(results)
     avals = tuple(ShapedArray(shape.shape, shape.dtype) for shape in shapes)
-    return tree.unflatten(launch_p.bind(*operands, kernel=kernel, gpu=gpu, results=avals, batch_rank=0))
+    return jax.tree.unflatten(tree, launch_p.bind(*operands, kernel=kernel, gpu=gpu, results=avals, batch_rank=0))
 
 
 def may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
@@ -93,11 +93,11 @@ def _sharding_rule(shapes: Sequence[tuple[int, ...]], operands: int, batch_rank:
     return f"#sdy.op_sharding_rule<{mapping} {{{factors}}}, custom>"
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, gpu: Gpu, batch_rank: int, **rest: Any) -> Any:
+def _lower(ctx: Any, *values: Any, kernel: Kernel, gpu: Gpu, batch_rank: int, **rest: Any) -> Any:
     partitioning = {}
     if batch_rank and may_be_partitioned(ctx):
         batch = ctx.avals_out[0].shape[:batch_rank]
-        shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]  # type: ignore[attr-defined]
+        shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
         if any(shape[:batch_rank] != batch for shape in shapes):
             # XLA's batch partitioner returns wrong values, in silence, if an operand's batch axis has size 1.
             def expanded(*operands: jax.Array) -> Any:

@@ -106,7 +106,7 @@ class Operation:
         """The default implementation for items of these shapes and dtypes, and why each better one was passed over."""
         if site.platform != "cuda":
             return "reference", ["the operands are not on an NVIDIA GPU"]
-        reasons = []
+        reasons: list[str] = []
         try:
             for name in self.prefer(site, *items, **params):
                 if name == "reference":

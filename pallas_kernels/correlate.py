@@ -1,7 +1,7 @@
 """The correlator's sums, as the Gram matrix of all real and imaginary parts.
 
-Triton's int8 products are several times slower unless the summed axis is the last, so one kernel transposes the voltages
-and a second multiplies the tiles of one triangle.
+Triton's int8 products are several times slower unless the summed axis is the last, so one kernel transposes the
+voltages and a second multiplies the tiles of one triangle.
 """
 
 from typing import Any

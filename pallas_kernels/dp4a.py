@@ -1,5 +1,6 @@
 """Dot products of four int8, from words that hold them."""
 
+import functools
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ def dp4a(a: jax.Array, b: jax.Array, *c: jax.Array, interpret: bool) -> jax.Arra
         inside = jnp.arange(block, dtype=jnp.int32) < groups - pl.program_id(0) * block
         x, y, *start = (triton.load(operand, mask=inside, other=0) for operand in operands)
         products = ((x << shift >> 24) * (y << shift >> 24) for shift in (0, 8, 16, 24))
-        triton.store(result, sum([*products, *start]), mask=inside)
+        triton.store(result, functools.reduce(jnp.add, [*products, *start]), mask=inside)
 
     words = (lax.bitcast_convert_type(operand.reshape(groups, 4), jnp.int32) for operand in (a, b))
     return pl.pallas_call(
