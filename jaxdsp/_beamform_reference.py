@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ._operation import Site
@@ -63,7 +64,16 @@ def sample_power(voltages: jax.Array) -> jax.Array:
     if voltages.dtype != jnp.int8:
         return (voltages.real**2 + voltages.imag**2).sum((-2, -1))
     x = lax.collapse(voltages, voltages.ndim - 3, voltages.ndim - 1)
-    return _exact(lambda some: [(x[..., some, :].astype(jnp.int32) ** 2).sum((-2, -1), jnp.int32)], x.shape[-2])[0]
+
+    def whole(x: jax.Array) -> jax.Array:
+        return (x.astype(jnp.int32) ** 2).sum((-2, -1), jnp.int32)
+
+    def by_parts(x: jax.Array) -> jax.Array:  # XLA's CPU back end would store the squares of a plain sum.
+        squares = tuple(x[..., part].astype(jnp.int32) ** 2 for part in (0, 1))
+        sums = lax.reduce(squares, (np.int32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), (x.ndim - 2,))
+        return sums[0] + sums[1]
+
+    return _exact(lambda some: [lax.platform_dependent(x[..., some, :], cpu=by_parts, default=whole)], x.shape[-2])[0]
 
 
 def _beam_voltages(voltages: jax.Array, weights: jax.Array, on_cpu: bool) -> list[jax.Array]:

@@ -60,6 +60,7 @@ def test_int8_of_any_size(implementation, rng, detector, samples, pols, antennas
     check(detector, x, w, integrate, implementation)
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize(
     ("detector", "samples", "pols", "antennas", "count", "integrate"),
     [("voltage", 7, (2, 2), 61, 33, 1), ("power", 1001, (1, 1), 3, 5, 1001), ("coherency", 160, (1, 2), 129, 1, 80)],
@@ -120,11 +121,15 @@ def test_70000_channels(implementation, rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("detector", ["power", "coherency", "voltage"])
-def test_a_block_takes_many_tiles(implementation, rng, detector):
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("detector", "antennas", "count"),
+    [("power", 61, 261), ("coherency", 38, 133), ("voltage", 3, 40), ("power", 701, 99)],
+)
+def test_a_block_takes_many_tiles(implementation, rng, detector, antennas, count):
     """Plans for a GPU of one multiprocessor, on which small operands keep each block busy for long."""
     with jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=1)):
-        check(detector, *operands(rng, 2412, (2, 2), 61, 40), 4, implementation)
+        check(detector, *operands(rng, 3 * 1207, (2, 2), antennas, count), 3, implementation)
 
 
 @pytest.mark.large
