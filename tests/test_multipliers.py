@@ -116,6 +116,22 @@ def test_tables_from_functions_and_files(tmp_path):
         Table.from_file(path)
 
 
+@pytest.mark.parametrize("signed", [False, True])
+def test_any_file_loads_exactly_or_is_refused(signed, rng, tmp_path):
+    path = tmp_path / "multiplier.bin"
+    for size in [0, 1, 65536, 131071, 131073, 262144, *rng.integers(0, 300_000, 10)]:
+        path.write_bytes(rng.bytes(size))
+        with pytest.raises(ValueError, match=f"has {size} bytes"):
+            Table.from_file(path, signed=signed)
+    for content in (rng.bytes(131072), bytes(131072), b"\xff" * 131072, b"\x00\x80" * 65536):
+        path.write_bytes(content)
+        expected = [int.from_bytes(content[i : i + 2], "little", signed=signed) for i in range(0, 131072, 2)]
+        table = Table.from_file(path, signed=signed)
+        assert table.values.ravel().tolist() == expected
+        if table.terms:
+            assert_factored(table, 8)
+
+
 def test_tables_are_immutable_values():
     values = np.outer(SIGNED, SIGNED | 1)
     table, twin = Table(values, signed=True), Table(values.T, signed=True).T
