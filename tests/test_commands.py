@@ -179,6 +179,17 @@ def test_a_beam_tracks_the_sky_for_an_hour(run, tmp_path, rng, astropy):
     assert (header["src_raj"], header["src_dej"]) == pytest.approx((53431.92, 220050.4))
 
 
+def test_long_baselines_take_dut1_from_the_header_or_ask_for_it(run, tmp_path, voltages, astropy):
+    (tmp_path / "a.csv").write_text("east,north,up\n0,0,0\n5000,0,0")
+    command = "beamform a.raw --antennas a.csv --site 34 -107 0 --radec 83,22 -q -o"
+    assert any("give --dut1" in line for line in run(f"{command} unknown.fil"))
+    run(f"{command} given.fil --dut1 -0.8")
+    write_guppi(tmp_path / "a.raw", voltages, 200, DUT1=-0.8)
+    assert not any("--dut1" in line for line in run(f"{command} recorded.fil"))
+    unknown, given, recorded = (read_filterbank(f"{name}.fil")[1] for name in ("unknown", "given", "recorded"))
+    assert (recorded == given).all() and not np.allclose(unknown, given, rtol=0.01)
+
+
 def test_one_antenna_needs_no_table(run, tmp_path, rng):
     voltages = int8(rng, 1, 300, 2, 1, 2)
     write_dada(tmp_path / "a.dada", voltages, RA="20:16:00.2", DEC="-00:30:30")

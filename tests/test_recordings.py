@@ -1,3 +1,6 @@
+import re
+import warnings
+
 import numpy as np
 import pytest
 from recordings import guppi_blocks, write_dada, write_guppi
@@ -196,6 +199,32 @@ def test_other_files(tmp_path, content, cause):
     (tmp_path / "a.raw").write_bytes(content)
     with pytest.raises(io.FileError, match=cause):
         io.open_recording(tmp_path / "a.raw")
+
+
+@pytest.mark.parametrize("name", ["a.raw", "a.dada"])
+def test_a_damaged_file_is_read_or_refused_in_one_line(tmp_path, voltages, rng, name):
+    """Values become extreme, bytes change and the file is cut, all at random."""
+    path, extremes = tmp_path / name, [b"0", b"-1", b"2.5", b"1e25", b"1e-25", b"nan", b"9" * 18, b"x", b""]
+    keys = {"PKTSIZE": 24, "OVERLAP": 0, "DIRECTIO": 0, "RA_STR": "1:2:3"}
+    whole = write_guppi(path, voltages, 20, **keys) if name == "a.raw" else write_dada(path, voltages, ORDER="TFPA")
+    content, outcomes = whole.read_bytes(), set()
+    numbers = list(re.finditer(rb"(?<= )\d[\d.e-]*(?= )", content))
+    for _ in range(300):
+        damaged, number = bytearray(content), numbers[rng.integers(len(numbers))]
+        value = extremes[rng.integers(len(extremes))].rjust(len(number[0]))
+        damaged[number.end() - len(value) : number.end()] = value
+        if rng.random() < 0.5:
+            damaged[rng.integers(800)] = rng.integers(256)
+        path.write_bytes(damaged[: rng.integers(len(damaged))] if rng.random() < 0.2 else damaged)
+        try:
+            with warnings.catch_warnings(action="ignore", category=io.FileWarning):
+                recording = io.open_recording(path)
+            assert recording.read(0, 8).size <= 2 * len(content)
+            outcomes.add("read")
+        except io.FileError as error:
+            assert error.path == path and len(str(error).splitlines()) == 1
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
 
 
 def products(recording):

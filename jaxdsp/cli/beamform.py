@@ -30,7 +30,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="AZ,EL",
         help="point at this azimuth (from north through east) and elevation, in degrees",
     )
-    parser.add_argument("--dut1", type=_options.within(-1, 1), default=0.0, help="UT1 - UTC in seconds, for --radec")
+    parser.add_argument("--dut1", type=_options.within(-1, 1), help="UT1 - UTC in seconds (default: the header's)")
     parser.set_defaults(run=run)
 
 

@@ -18,7 +18,7 @@ from .._correlate import correlate
 from .._steering import SPEED_OF_LIGHT, steering_weights
 from ..ffi import ceil_div
 from ._antennas import Antennas, Site
-from ._header import FileError, warn
+from ._header import FileError, Header, warn
 from ._observation import Integrations
 from ._sky import Direction, Equatorial, unit_vectors
 from ._stream import Stream
@@ -56,17 +56,19 @@ def beamform_stream(
     integrate: int,
     *,
     site: Site | None = None,
-    dut1: float = 0.0,
+    dut1: float | None = None,
 ) -> Iterator[NDArray[np.float32]]:
     """Stretches of power `(channel, beam, time)`: the mean over the valid samples of each integration, or else 0.
 
-    Equatorial directions need `site`, and are tracked. `dut1` is UT1 - UTC in seconds.
+    Equatorial directions need `site`, and are tracked. `dut1` is UT1 - UTC in seconds; by default the header's
+    DUT1, or else 0, with a warning if the array can resolve the difference.
     """
     o = stream.observation
     antennas.require(o)
     tracking = any(isinstance(direction, Equatorial) for direction in directions)
     wavelengths = np.linalg.norm(np.ptp(antennas.positions, axis=0)) * abs(o.frequencies).max() / SPEED_OF_LIGHT
-    drift = 2 * np.pi * wavelengths * SKY_RADIANS_PER_SECOND * o.sample_time * tracking
+    fringe_rate = 2 * np.pi * wavelengths * SKY_RADIANS_PER_SECOND * tracking
+    drift, dut1 = fringe_rate * o.sample_time, _recorded_dut1(stream, fringe_rate) if dut1 is None else dut1
     most = max(1, int(MAX_DRIFT_RADIANS / drift)) if drift else None
     cuts = _Cuts(stream, integrate, result_bytes=4 * o.channels * len(directions), least=256, most=most)
     placement = stream.sharding and NamedSharding(stream.sharding.mesh, PartitionSpec(*stream.sharding.spec[:1]))
@@ -86,6 +88,13 @@ def beamform_stream(
         return power if total is None else total + power
 
     return (power[..., : len(counts)] / np.maximum(counts, 1).astype(np.float32) for power, counts in cuts.reduce(add))
+
+
+def _recorded_dut1(stream: Stream, fringe_rate: float) -> float:
+    header = Header(stream.recording.paths[0], stream.recording.header)
+    if "DUT1" not in header and fringe_rate > MAX_DRIFT_RADIANS:  # UT1 - UTC stays within a second.
+        warn(header.path, f"it has no DUT1, so phases may be off by up to {fringe_rate:.2g} radians; give --dut1")
+    return header.number("DUT1", 0) if fringe_rate else 0
 
 
 def _check_geometry(stream: Stream, antennas: Antennas, directions: Sequence[Direction], vectors: NDArray) -> None:
