@@ -164,7 +164,11 @@ def test_approximate_switches_chosen_layers_and_keeps_the_weights():
 
 def test_approximate_refuses_what_it_cannot_switch():
     rngs = nnx.Rngs(0)
-    for stubborn in (nnx.ConvTranspose(2, 2, 3, rngs=rngs), nnx.Linear(2, 2, dot_general=print, rngs=rngs)):
+    for stubborn in (
+        nnx.ConvTranspose(2, 2, 3, rngs=rngs),
+        nn.BinaryLinear(2, 2, rngs=rngs),
+        nnx.Linear(2, 2, dot_general=print, rngs=rngs),
+    ):
         model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), stubborn)
         with pytest.raises(ValueError, match=r"at \('layers', 1\).*where="):
             nn.approximate(model, COARSE)

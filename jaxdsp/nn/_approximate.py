@@ -13,6 +13,7 @@ from .._approx import Scales, check_multiplier
 from .._approx_products import Multiplier
 from .._operation import Implementation
 from . import _drop_ins as drop_ins
+from ._binary_layers import BinaryLayer
 
 
 class ApproxLinear(nnx.Linear):
@@ -59,7 +60,7 @@ _HOOKS: dict[type, tuple[str, Any, type[drop_ins.DropIn]]] = {
     nnx.Einsum: ("einsum_op", jnp.einsum, drop_ins.Einsum),
     nnx.MultiHeadAttention: ("attention_fn", attention.dot_product_attention, drop_ins.Attention),
 }
-_WITHOUT_HOOK = (nnx.ConvTranspose, nnx.LoRA)
+_WITHOUT_HOOK = (nnx.ConvTranspose, nnx.LoRA, BinaryLayer)
 
 
 def approximate[Model: nnx.Module](
