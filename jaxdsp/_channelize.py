@@ -177,6 +177,8 @@ def _channelize(
     starts = frame * jax.lax.broadcasted_iota(jnp.int32, rows, axis).clip(max=max_delay // frame + 1) + offsets
     good = (abs(whole) <= max_delay)[..., None, :, :] & (starts >= state.lead)
     mask = _joined_mask(state, valid, shape)
+    if valid is not None and jnp.issubdtype(x.dtype, jnp.inexact):
+        x = jnp.where(_checks.mask("valid", valid, shape), x, 0)  # A flagged NaN would reach the gradients.
     if mask is not None and spectra:
         good &= _clean_windows(mask, offsets if max_delay else None, spectra, count, frame)
 

@@ -117,6 +117,18 @@ def test_a_missing_block_is_counted_and_later_samples_keep_their_times(channeliz
     assert_close(counts[0, 0, :, 0], expected[:, 0].T.astype(int) @ expected[:, 0])
 
 
+def test_a_flagged_nan_stays_out_of_the_gradients(rng):
+    samples, valid = random_samples(rng, (64, 1, 2), np.float32, True), np.arange(64)[:, None, None] != 20
+
+    def power(taps, samples):
+        voltages, _ = jaxdsp.channelize(samples, taps, real=True, valid=valid)
+        return (voltages * voltages.conj()).real.sum()
+
+    gradient = functools.partial(jax.jit(jax.grad(power)), jaxdsp.filter_taps(2, 8))
+    assert np.isfinite(expected := gradient(samples)).all() and expected.any()
+    assert_close(gradient(np.where(valid, samples, np.float32("nan"))), expected)
+
+
 def test_a_flagged_full_scale_input_counts_no_clipping(channelize):
     samples, taps = np.full((256, 1, 2), 127, np.int8), np.ones((2, 64), np.float32)
     voltages, good, state = in_pieces(
