@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from . import _checks
 
 SPEED_OF_LIGHT = 299_792_458.0
+_LONGEST_DIRECTION = 1.5  # This catches angles and positions, yet admits the corners of a square all-sky grid.
 
 # Float64 NumPy where a value is concrete, and a JAX array where it is traced.
 type Values = Any
@@ -47,6 +48,8 @@ def steering_weights(
     """
     r = _vectors("positions", positions, "antenna")
     s = _vectors("directions", directions, "beam")
+    if isinstance(s, np.ndarray) and (too_long := np.linalg.norm(s, axis=1) > _LONGEST_DIRECTION).any():
+        raise ValueError(f"directions holds {s[too_long.argmax()].tolist()}, but needs unit vectors")
     f = _real("frequencies", frequencies)
     if f.ndim != 1:
         raise ValueError(f"frequencies has shape {f.shape}, but needs (channel,)")

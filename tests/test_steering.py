@@ -111,6 +111,7 @@ def test_derivatives_of_beam_power(name, unit, start):
     [
         ({"positions": POSITIONS.T}, ValueError, r"positions has shape \(3, 5\).*\(antenna, 3\)"),
         ({"directions": DIRECTIONS[0]}, ValueError, r"directions has shape \(3,\).*\(beam, 3\)"),
+        ({"directions": [[0, 0, 1], [180, 45, 0]]}, ValueError, r"directions holds \[180.0, 45.0, 0.0\].*unit"),
         ({"frequencies": 1e9}, ValueError, r"frequencies has shape \(\).*\(channel,\)"),
         ({"delays": np.zeros(4)}, ValueError, r"delays has shape \(4,\).*\(3, 1, 5\)"),
         ({"gains": np.ones((1, 3, 2, 5))}, ValueError, r"gains has shape \(1, 3, 2, 5\)"),
