@@ -125,7 +125,8 @@ def test_a_flagged_nan_stays_out_of_the_gradients(rng):
         return (voltages * voltages.conj()).real.sum()
 
     gradient = functools.partial(jax.jit(jax.grad(power)), jaxdsp.filter_taps(2, 8))
-    assert np.isfinite(expected := gradient(samples)).all() and expected.any()
+    expected = gradient(samples)
+    assert np.isfinite(expected).all() and expected.any()
     assert_close(gradient(np.where(valid, samples, np.float32("nan"))), expected)
 
 
