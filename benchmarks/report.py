@@ -57,7 +57,7 @@ def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
             (
                 [
                     *(r["name"], r["ms"], *map(r["others"].get, ("eager", "mma", "cuda_simt", "pallas"))),
-                    *(f"{r['first_call_s']:.1f}", f"{r['scratch_bytes'] / 2**20:.0f}"),
+                    *(r.get("first_call_s"), round(r["scratch_bytes"] / 2**20) if "scratch_bytes" in r else None),
                 ]
                 for r in main
             ),
