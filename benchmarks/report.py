@@ -96,7 +96,7 @@ def main() -> None:
     gpu, cpu = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("gpu", "cpu"))
     text = PAGE.read_text()
     for name, body in sections(gpu, cpu).items():
-        text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", body + "\n", text)
+        text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", body + "\n", text, count=1)
     PAGE.write_text(text)
     draw(gpu)
 
