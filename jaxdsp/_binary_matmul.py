@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from . import _checks as checks
 from ._batch import align, by_row_shards
 from ._binary_product import (
+    DEFAULTS,
     as_signs,
     as_words,
     check_terms,
@@ -140,5 +141,6 @@ MATMUL = Operation(
         "cuda_simt": functools.partial(_cuda, kernels.simt),
         "pallas": _pallas,
     },
+    prefer=lambda *_, **__: DEFAULTS,
     merge_rows=True,
 )
