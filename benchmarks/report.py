@@ -79,14 +79,18 @@ def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
 
 
 def draw(gpu: dict[str, Any]) -> None:
-    rows = [row for row in gpu["rows"] if row["headline"] and peers(row)]
+    rows = [row for row in gpu["rows"] if row["required"] and peers(row)]
     figure, axis = plt.subplots(figsize=(8, 0.27 * len(rows) + 1), layout="constrained")
     fastest = [min(peers(row).items(), key=lambda peer: peer[1]) for row in rows]
     gains = [ms / row["ms"] for row, (_, ms) in zip(rows, fastest, strict=True)]
     bars = axis.barh([row["name"] for row in rows], gains, color="#3b6ea8")
     axis.bar_label(bars, [f"{gain:.1f}  ({name})" for gain, (name, _) in zip(gains, fastest, strict=True)], padding=3)
-    axis.axvline(1, color="black", linewidth=0.8)
-    axis.set(xlabel=f"Speed over the fastest peer, on an {gpu['device']}", xlim=(0, 1.3 * max(gains)))
+    axis.set(
+        xlabel=f"Speed over the fastest peer, on an {gpu['device']}",
+        xscale="log",
+        xlim=(min(1, 0.8 * min(gains)), 3 * max(gains)),
+    )
+    axis.xaxis.set_major_formatter("{x:g}")
     axis.set_ylim(len(rows) - 0.4, -0.6)
     axis.spines[["top", "right"]].set_visible(False)
     figure.savefig(PAGE.with_suffix(".png"), dpi=100)
