@@ -29,6 +29,8 @@ class Tiling:
     stages: int = 2
     resident: int = 1
     rounds: int = 1
+    staggered: bool = False
+    prefetching: bool = False
 
     @property
     def chunks(self) -> int:
@@ -123,7 +125,7 @@ def _choose_beams(tiling: Tiling, gpu: Gpu) -> Tiling:
 
     def cost(one: Tiling) -> tuple[bool, bool, float]:
         products = (
-            one.passes * (one.width + 6) * (1.7 if one.streamed else 1) * (1.1 if one.depth < min(one.passes, 2) else 1)
+            one.passes * (one.width + 6) * (1.7 if one.streamed else 1) * (1.2 if one.depth < min(one.passes, 2) else 1)
         )
         return one.warps != wanted_warps, one.shared_bytes > room, one.beam_blocks * (products + 48)
 
@@ -173,15 +175,17 @@ def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
         problem.detector != "power" or problem.beams <= 32 or (gpu.wgmma and problem.antennas <= 32)
     )
     tiling = _choose_rows(Tiling(problem, gpu.wgmma, joint=2 if together else 1), gpu, items)
-    return _choose_rounds(_choose_buffers(_choose_beams(tiling, gpu), gpu), gpu, items)
-
-
-def run(gpu: Gpu, tiling: Tiling, voltages: jax.Array, weights: jax.Array) -> jax.Array:
-    problem = tiling.problem
-    return problem.total(launch(gpu, tiling.kernel(), (voltages, weights), problem.result(tiling.parts)))
+    tiling = _choose_rounds(_choose_buffers(_choose_beams(tiling, gpu), gpu), gpu, items)
+    staggered = (
+        gpu.wgmma and tiling.warps == 8 and tiling.beam_blocks > 1 and tiling.rounds >= 8 and not tiling.streamed
+    )
+    return dataclasses.replace(tiling, staggered=staggered, prefetching=tiling.beam_blocks == 1)
 
 
 def beamform(
     gpu: Gpu, items: int, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
 ) -> jax.Array:
-    return run(gpu, plan(gpu, items, Problem.of(voltages, weights, detector, integrate, average)), voltages, weights)
+    """One item's result, for operands that are both int8."""
+    problem = Problem.of(voltages, weights, detector, integrate, average)
+    tiling = plan(gpu, items, problem)
+    return problem.total(launch(gpu, tiling.kernel(), (voltages, weights), problem.result(tiling.parts)))

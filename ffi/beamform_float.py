@@ -124,7 +124,7 @@ def _tile(gpu: Gpu, problem: Problem, product: Product) -> Tile:
     size, registers = shared_bytes(beams, resident), _registers(problem, product, beams, resident)
     if problem.detector == "power":  # The compiler may square one pol's beams while it forms the next.
         registers += beams * (problem.voltage_pols > 1)
-    groups = 2 if registers > 128 or not (resident and gpu.wgmma) else 3 if registers > 80 else 4
+    groups = 2 if registers > 128 or not (resident and gpu.wgmma) else 3 if registers > 72 else 4
     blocks = max(n for n in range(1, groups + 1) if groups % n == 0 and n * (size + 1024) <= gpu.shared_bytes + 1024)
     blocks = blocks if resident else 1  # Then more rows share the work of splitting the weights.
     return Tile(beams, resident, size, groups // blocks, blocks)

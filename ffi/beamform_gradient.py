@@ -32,7 +32,7 @@ def pullback(
     own_chunks = min(product.chunks, 2)
     product = dataclasses.replace(product, chunks=own_chunks * ceil_div(product.chunks, own_chunks))
     tiles = product.chunks * (columns.shape[1] if detector == "coherency" else 1)
-    widest = 32 >> (detector == "coherency") >> (not gpu.wgmma and columns.dtype != jnp.int8)  # As registers allow.
+    widest = (32 if gpu.wgmma else 16) // (2 if detector == "coherency" else 1)  # As registers allow.
     widths = (n for n in (8, 16, 32) if n <= min(widest, len(columns) + 7))
     fitting = [n for n in widths if tiles * product.tile_bytes(n) <= gpu.shared_bytes]
     if not fitting:
@@ -42,6 +42,7 @@ def pullback(
     row_chunks = product.chunks * {"voltage": 0, "power": 1, "coherency": rows.shape[1]}[detector]
     spare = max(0, gpu.shared_bytes // 2 - 1024 - tile_bytes)  # With two blocks at once.
     stashed = min(row_chunks, spare // chunk_bytes)
+    buffers = 2 if gpu.wgmma and spare - stashed * chunk_bytes >= tile_bytes else 1
 
     blocks = ceil_div(len(rows), _TILE_ROWS) * problem.pols * product.chunks // own_chunks
     # Parts of the columns fill the GPU several times over, and keep running sums short.
@@ -54,6 +55,7 @@ def pullback(
         "TILE_COLUMNS": tile_columns,
         "OWN_CHUNKS": own_chunks,
         "STASHED": stashed,
+        "BUFFERS": buffers,
         "PARTS": parts,
     }
     kernel = Kernel(
@@ -61,7 +63,7 @@ def pullback(
         problem.constants | product.constants | constants,
         blocks=blocks * parts,
         threads=2 * _TILE_ROWS,
-        shared_bytes=tile_bytes + stashed * chunk_bytes,
+        shared_bytes=buffers * tile_bytes + stashed * chunk_bytes,
         wgmma=product.instructions(tile_columns),
     )
     result = jax.ShapeDtypeStruct((parts, len(rows), problem.pols, problem.antennas), jnp.complex64)

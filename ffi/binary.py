@@ -89,7 +89,7 @@ def _wgmma(gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds: 
 def _prepare(gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array) -> tuple[jax.Array, ...]:
     """The operands of the `wgmma` kernel. The copy engine needs rows that start on multiples of 16 bytes."""
     rows, columns, stride = product.rows, 32 * ceil_div(product.columns, 32), 8 * ceil_div(product.words, 8)
-    warps, rows_per_warp = min(8, ceil_div(product.words, 32)), 4
+    warps, rows_per_warp, copy_rows = min(8, ceil_div(product.words, 32)), 4, product.words % 4 != 0
     kernel = Kernel(
         "binary_prepare.cu",
         product.constants | {"WARPS": warps, "ROWS_PER_WARP": rows_per_warp},
@@ -100,6 +100,7 @@ def _prepare(gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds
         jax.ShapeDtypeStruct((columns, stride), jnp.uint32),
         jax.ShapeDtypeStruct((rows,), jnp.int32),
         jax.ShapeDtypeStruct((columns,), jnp.int32),
+        jax.ShapeDtypeStruct((rows if copy_rows else 1, stride), jnp.uint32),
     )
-    prepared = launch(gpu, kernel, _operands(a, b, *thresholds), results)
-    return jnp.pad(a, ((0, 0), (0, -product.words % 4))), *prepared
+    *prepared, aligned = launch(gpu, kernel, _operands(a, b, *thresholds), results)
+    return aligned if copy_rows else a, *prepared

@@ -35,7 +35,8 @@ class Product:
         if max(problem.samples, problem.beams, 256 * problem.pols * problem.antennas) > 2**30:
             raise Unsupported("it takes up to 2^30 samples or beams, and 2^22 inputs")
         packed, steps = rows.dtype == jnp.int8, ceil_div(problem.antennas, 8)
-        chunks = ceil_div(steps, 8 if packed else 5 if steps <= 5 else 4)
+        usual = 8 if packed else 4
+        chunks = 1 if 4 * steps <= 5 * usual else ceil_div(steps, usual)  # A few more antennas make no second chunk.
         steps = ceil_div(steps, chunks)
         run = next(n for n in (4, 2, 1) if n == 1 or (packed and problem.antennas % (2 * n) == steps % n == 0))
         return cls(_TYPES[rows.dtype], _TYPES[columns.dtype], _PIECES[precision], chunks, steps, run, gpu.wgmma)

@@ -9,6 +9,9 @@ from . import Gpu, Kernel, ceil_div, launch
 
 _PANEL_SAMPLES = 64  # A panel holds this many samples of each input: a row of 128 bytes.
 _MAX_SPAN = 65_535  # The most samples whose sums fit int32.
+_LONG = 512  # From this many samples on, summing takes longer than writing the result.
+_SUM_REGISTERS = 184  # How many of a thread's 255 registers can hold sums, with no spill.
+_WIDEST = 192  # The most inputs that mma.sync takes as one tile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +40,7 @@ def _run(gpu: Gpu, tiling: Tiling, x: jax.Array, divisor: int, result: jax.Shape
 def plan_tensor_cores(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
     gpu.require(80)
     # wgmma's tile has 128 rows: it pays where inputs fill most of them, and time is long enough to hide its epilogue.
-    if gpu.wgmma and samples >= 512 and (80 < inputs <= 128 or inputs > 160):
+    if gpu.wgmma and samples >= _LONG and (96 < inputs <= 128 or inputs > _WIDEST):
         return plan_wgmma(gpu, items, samples, inputs)
     return plan_mma(gpu, items, samples, inputs)
 
@@ -47,33 +50,66 @@ def plan_wgmma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
     columns = _round_up(width, 16)
     kernel = Kernel(
         "correlate_wgmma.cu",
-        {"COLUMNS": columns, "RAW_PANELS": 8, "READY_PANELS": 6},
+        {"COLUMNS": columns, "STMATRIX": True},
         blocks=1,
-        threads=384,
-        shared_bytes=14 * 16384 + 1024,
+        threads=512,
+        shared_bytes=14 * 128 * 128 + 1024,
         wgmma={"multiply_wide": f"m64n{columns}k32.s32.s8.s8", "multiply_narrow": "m64n64k32.s32.s8.s8"},
     )
     return _tiling(kernel, items, samples, inputs, width, slots=gpu.multiprocessors, overhead=768)
 
 
 def plan_mma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
-    """A team of warps, one for each 32 x 32 visibilities, covers a tile. A block's teams take turns along time."""
-    whole = inputs <= 160 and _tile_bytes(inputs) <= gpu.shared_bytes
-    # Short sums are bound by writing the result, which small tiles overlap best.
-    width = inputs if whole else _tile_width(inputs, 128 if samples >= 512 and gpu.shared_bytes > 150_000 else 64)
-    side = ceil_div(width, 32)
-    team = side * (side + 1) // 2 if whole else side * side
-    teams = max(1, min(8 // team, ceil_div(samples, 2 * _PANEL_SAMPLES)))
-    rows = _round_up(width, 16) if whole else _round_up(width + (7 if inputs % 8 else 0), 64)
-    stage_bytes = teams * (1 if whole else 2) * rows * 128
-    room = (gpu.shared_bytes - 2048) // stage_bytes
-    ready = 2 if team > 1 and room >= 4 else 1
-    stages = min(3, room - ready)
-    constants = {"TEAM": team, "TEAMS": teams, "ROWS": rows, "RAW_STAGES": stages, "READY_STAGES": ready}
-    shared = max((stages + ready) * stage_bytes, _tile_bytes(width))
+    """A team of warps covers a tile, and a block's teams take turns along time."""
+    # Short sums are bound by writing the result, which many small warps and tiles overlap best.
+    long = samples >= _LONG
+    if inputs <= _WIDEST and _tile_bytes(inputs, inputs) < gpu.shared_bytes - 1024:
+        width, column_blocks = inputs, ceil_div(inputs, 16)
+        row_sets, planes, slots = _share_triangle(column_blocks, _SUM_REGISTERS if long else 96)
+        team = len(row_sets) * 2 // planes
+        rows = 16 * column_blocks
+    else:
+        width = _tile_width(inputs, 128 if long and gpu.shared_bytes > 150_000 else 64)
+        row_sets, planes, slots, column_blocks = [0b11], 2, 8, 2
+        team = ceil_div(width, 32) ** 2
+        rows = _round_up(width + (7 if inputs % 8 else 0), 64)
+    teams = max(1, min(4 // team, ceil_div(samples, 2 * _PANEL_SAMPLES)))
+    stage_bytes = teams * (1 if width == inputs else 2) * rows * 128
+    ready = 2 if team > 1 and 4 * stage_bytes < gpu.shared_bytes - 1024 else 1
+    shared = max((2 + ready) * stage_bytes, _tile_bytes(width, inputs))
+    sums = 4 * planes * slots
+    warps = 16 if sums <= 64 and width == inputs else 12 if sums <= 96 and team == 1 else 8  # What the registers allow.
+    resident = max(1, min(gpu.shared_bytes // (shared + 1024), warps // (team * teams)))
+    constants: dict[str, int | str] = {
+        "ROW_SETS": ", ".join(map(bin, row_sets)),
+        "COLUMN_BLOCKS": column_blocks,
+        "PLANES": planes,
+        "SLOTS": slots,
+        "UNROLL": 4 if sums <= 96 else 2 if sums <= 168 else 1,
+        "TEAM": team,
+        "TEAMS": teams,
+        "RESIDENT": resident,
+        "ROWS": rows,
+        "RAW_STAGES": 2,
+        "READY_STAGES": ready,
+        "STMATRIX": gpu.wgmma or gpu.capability >= 100,
+    }
     kernel = Kernel("correlate_mma.cu", constants, blocks=1, threads=32 * team * teams, shared_bytes=shared)
-    resident = max(1, min(gpu.shared_bytes // (shared + 1024), 16 // (team * teams)))
     return _tiling(kernel, items, samples, inputs, width, slots=resident * gpu.multiprocessors, overhead=512 * teams)
+
+
+def _share_triangle(blocks: int, registers: int) -> tuple[list[int], int, int]:
+    """The smallest team for a triangle of 16 x 16 blocks: masks of rows, a warp's planes, and its 16 x 8 products."""
+    if 8 * blocks * (blocks + 1) <= registers:
+        return [2**blocks - 1], 2, blocks * (blocks + 1)
+    for count in (1, 2, 4, 8):  # With two warps for each set, these load a multiprocessor's four schedulers evenly.
+        sets = [(0, 0)] * count
+        for row in reversed(range(blocks)):
+            (slots, mask), *others = sorted(sets)
+            sets = [(slots + 2 * (row + 1), mask | 1 << row), *others]
+        if 4 * max(sets)[0] <= registers:
+            break
+    return [mask for _, mask in sets], 1, max(sets)[0]
 
 
 def plan_dp4a(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
@@ -110,9 +146,9 @@ def _tile_width(inputs: int, most: int) -> int:
     return _round_up(ceil_div(inputs, ceil_div(inputs, most - 8 if inputs % 8 else most)), 8)
 
 
-def _tile_bytes(width: int) -> int:
+def _tile_bytes(width: int, inputs: int) -> int:
     """The size of `Visibilities` in correlate.cuh."""
-    return 2 * 4 * width * (width | 1)
+    return 4 * (width if width == inputs else 2 * width) * (width + 1 | 1)
 
 
 def _round_up(value: int, multiple: int) -> int:

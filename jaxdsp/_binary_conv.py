@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 from . import _checks as checks
 from . import _convolution as convolution
 from ._binary_product import (
-    DEFAULTS,
     as_signs,
     as_words,
     check_terms,
@@ -26,7 +25,7 @@ from ._binary_product import (
     used_bits,
 )
 from ._convolution import Geometry, Padding, PerAxis
-from ._operation import Implementation, Operation, Site
+from ._operation import FASTEST_FIRST, Implementation, Operation, Site
 from ._signs import Surrogate, check_words, signed_numbers, unpack_signs
 from .ffi import binary as kernels
 from .ffi.binary_problem import Axis, Product
@@ -255,7 +254,7 @@ def _pallas(
 def _prefer(
     site: Site, x: Any, kernel: Any, *thresholds: Any, geometry: Geometry, length: int, **_: Any
 ) -> Sequence[str]:
-    return ("reference",) if _has_narrow_groups(kernel, geometry, length) else DEFAULTS
+    return ("reference",) if _has_narrow_groups(kernel, geometry, length) else FASTEST_FIRST
 
 
 CONV = Operation(

@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from . import _checks as checks
 from ._batch import align, by_row_shards
 from ._binary_product import (
-    DEFAULTS,
     as_signs,
     as_words,
     check_terms,
@@ -141,6 +140,5 @@ MATMUL = Operation(
         "cuda_simt": functools.partial(_cuda, kernels.simt),
         "pallas": _pallas,
     },
-    prefer=lambda *_, **__: DEFAULTS,
     merge_rows=True,
 )

@@ -18,9 +18,6 @@ from .ffi import binary_pack, ceil_div
 
 MAX_TERMS = 2**28  # The kernels form four times a count in int32.
 
-# What the default tries. It leaves out "cuda_simt", whose kernel has not passed the tests on a GPU.
-DEFAULTS = ("cuda", "reference")
-
 _WORDS_A_PASS = 16
 
 

@@ -18,8 +18,8 @@ constexpr u32 ROW_TILES = ceil_div(ROWS, TILE_ROWS), TILES = SPLITS * ROW_TILES 
 constexpr bool SIGN_MAGNITUDE = sizeof(Code) == 2;
 
 struct Shared {
-  u8 slices[256 * 256];                    // [a][turn % 2][k % 2][32 columns]; bits 4 and 5 of a XOR the 16-byte chunks.
-  uint2 codes[2][4][ROW_PAIRS * 64 + 4];   // [stage % 2][word of 16 bytes of K][two of a quad's rows][quad]
+  u8 slices[256 * 256];  // [a][turn % 2][k % 2][32 columns]; bits 4 and 5 of a XOR the 16-byte chunks.
+  uint2 codes[2][4][ROW_PAIRS * 64 + 4];  // [stage % 2][word of 16 bytes of K][two of a quad's rows][quad]
 };
 
 using FourCodes = Words<sizeof(Code)>;
@@ -39,7 +39,8 @@ DEVICE u32 own_quad() { return threadIdx.x / 4; }  // Four threads share rows, a
 DEVICE u32 own_parity() { return own_quad() % 2; }
 DEVICE u32 own_chunk() { return threadIdx.x / 32 % 4; }
 DEVICE u32 own_a() {
-  return threadIdx.x / 128 * 128 + threadIdx.x / 16 % 2 * 64 + threadIdx.x % 4 * 16 + (threadIdx.x / 8 % 2 ^ own_parity()) * 8;
+  return threadIdx.x / 128 * 128 + threadIdx.x / 16 % 2 * 64 + threadIdx.x % 4 * 16 +
+         (threadIdx.x / 8 % 2 ^ own_parity()) * 8;
 }
 
 // The codes at `k` and after it that fit in a word, and zeros past the row's end.
@@ -152,7 +153,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     piece.store(shared, turn + 1);
     piece = Piece(table, later);
     later = to_build(turn + 3);
-    finish_arithmetic();  // The loads start here, a whole turn before their use.
     u32 signs[2][4];
     if constexpr (SIGN_MAGNITUDE)
 #pragma unroll
@@ -169,7 +169,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     }
 #pragma unroll
     for (int i = 0; i < PAIRS_A_TURN; ++i)
-      if (first_pair + i < ROW_PAIRS) shared.codes[1 - stage % 2][word][(first_pair + i) * 64 + own_quad()] = fetched[i];
+      if (first_pair + i < ROW_PAIRS)
+        shared.codes[1 - stage % 2][word][(first_pair + i) * 64 + own_quad()] = fetched[i];
     __syncthreads();
   }
 

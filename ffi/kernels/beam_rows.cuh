@@ -63,8 +63,11 @@ struct Rows {
 #pragma unroll
       for (u32 pol = 0; pol < LOADED; ++pol) {
         const char* from = first + (row_sample(row) * SAMPLE_BYTES + pol * ROW_BYTES);
-        copy_async_prefetching(stage + fragment_row(own) * PITCH + 16 * piece + (16 * pol + fragment_row(row)) * PITCH,
-                               ALIGNED ? from : (const char*)(u64(from) & ~15ull), in_window(at, own + row) ? 16 : 0);
+        const u32 to = stage + fragment_row(own) * PITCH + 16 * piece + (16 * pol + fragment_row(row)) * PITCH;
+        const int bytes = in_window(at, own + row) ? 16 : 0;
+        if (!ALIGNED) from = (const char*)(u64(from) & ~15ull);
+        if (PREFETCHING) copy_async_prefetching(to, from, bytes);
+        else copy_async<16>(to, from, bytes);
       }
   }
 

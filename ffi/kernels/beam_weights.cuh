@@ -33,18 +33,17 @@ DEVICE uint4 each(uint4 v, Function f) {
 }
 
 struct Weights {
-  using Loaded = uint4[THREAD_PIECES];
-
   const char* source;  // At the block's first beam.
   u32 beams;           // From there on.
   char* shared;
+  uint4 loaded[THREAD_PIECES];
 
   // The beam and the place in a buffer of the i-th piece, in an order that spreads a warp over the banks.
   static DEVICE u32 beam_of(u32 i) { return i / (8 * COLUMN_PIECES) * 8 + i % 8; }
   static DEVICE u32 offset_of(u32 i) { return weight_offset(beam_of(i), i / 8 % COLUMN_PIECES); }
 
-  // A thread's share of the pieces from `first` on of what `turn` needs. Past the last antenna or beam they are zeros.
-  DEVICE void load(Loaded& loaded, u32 turn, u32 first = 0) const {
+  // Loads a thread's share of the pieces from `first` on of what `turn` needs. Padding is zeros.
+  DEVICE void load(u32 turn, u32 first = 0) {
     const u32 first_pol = STREAMED ? turn / CHUNKS % GROUPS * JOINT % WEIGHT_POLS : 0;
     const u32 first_byte = STREAMED ? turn % CHUNKS * CHUNK_BYTES : 0;
 #pragma unroll
@@ -57,7 +56,7 @@ struct Weights {
   }
 
   // Puts them in the turn's buffer, and returns whether one has an imaginary part of -128.
-  DEVICE bool store(const Loaded& loaded, u32 turn, u32 first = 0) const {
+  DEVICE bool store(u32 turn, u32 first = 0) const {
     u32 lowest = 0;
 #pragma unroll
     for (u32 n = 0, i = first + threadIdx.x; n < THREAD_PIECES; ++n, i += THREADS) {
@@ -72,29 +71,32 @@ struct Weights {
     return lowest & 0x80008000;
   }
 
-  DEVICE void publish() const {
-    if constexpr (WGMMA) fence_async_proxy();
-    __syncthreads();
-  }
-
   // Readies the first turn, and returns whether wgmma's weights are left complemented.
-  DEVICE bool start() const {
+  DEVICE bool start() {
     bool lowest = false;
 #pragma unroll 1
     for (u32 first = 0; first < BUFFER_PIECES; first += THREAD_PIECES * THREADS) {
-      Loaded loaded;
-      load(loaded, 0, first);
-      lowest |= store(loaded, 0, first);
+      load(0, first);
+      lowest |= store(0, first);
     }
-    if (WGMMA && STREAMED) return true;
-    const bool complemented = WGMMA && __any_sync(~0u, __syncthreads_or(lowest));  // The vote shows that it is uniform.
+    // The vote tells the compiler that all lanes agree.
+    const bool complemented = WGMMA && (STREAMED || __any_sync(~0u, __syncthreads_or(lowest)));
     if (WGMMA && !complemented)
       for (u32 i = threadIdx.x; i < BUFFER_PIECES; i += THREADS) {
         uint4& w = *(uint4*)(shared + offset_of(i));
         w = each(w, [](u32 v) { return ((v & IMAGINARY) + IMAGINARY_ONES) & IMAGINARY | v & ~IMAGINARY; });
       }
-    publish();
+    if constexpr (WGMMA) fence_async_proxy();
+    if (STREAMED) load(1);
+    else __syncthreads();
     return complemented;
+  }
+
+  // While `turn` is multiplied, streams the next turn's weights to the other buffer. A barrier must follow.
+  DEVICE void advance(u32 turn) {
+    store(turn + 1);
+    if constexpr (WGMMA) fence_async_proxy();  // It waits for loads too, so the next ones start after it.
+    load(turn + 2);
   }
 
   // The address of a turn's chunk of the first of its JOINT pols. The next pol, if there is one, is POL_PIECES on.

@@ -8,6 +8,7 @@
 // A block owns one pol of 64 rows and OWN_CHUNKS chunks of antennas, and walks over one part of the columns. It forms a
 // tile of beam voltages y, turns it into z = dL/dRe y + i dL/dIm y, and adds z times the conjugate columns to its
 // totals. The first product leaves z in the layout that the second takes, and both read the same shared tile.
+// With two BUFFERS, the next tile is filled during the second product.
 #include "complex_product.cuh"
 #include "detect.cuh"
 
@@ -19,6 +20,7 @@ constexpr u32 ROW_TILES = ceil_div(ROWS, THREADS / 2), ANTENNA_TILES = CHUNKS / 
 // The pols of y that one pol of z depends on: its own, and for coherency the other one too.
 constexpr int NEEDED = DETECTOR == COHERENCY ? 2 : DETECTOR == POWER, STAGED = DETECTOR == COHERENCY ? COLUMN_POLS : 1;
 using Tile = Columns<Column, TILE_COLUMNS>;
+constexpr int BUFFER_BYTES = STAGED * CHUNKS * Tile::BYTES;
 
 // So many neighbouring columns are sure to share a cotangent, which is then loaded once.
 constexpr int GRAIN = !FOR_WEIGHTS ? 1 : INTEGRATE % TILE_COLUMNS ? INTEGRATE & -INTEGRATE : TILE_COLUMNS;
@@ -88,7 +90,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     }
     loaded.split(a);
   };
-  Stash stash{(uint4*)(tiles + STAGED * CHUNKS * Tile::BYTES) + threadIdx.x};
+  Stash stash{(uint4*)(tiles + BUFFERS * BUFFER_BYTES) + threadIdx.x};
 #pragma unroll 1
   for (int index = 0; index < STASHED; ++index) {
     Rows<float2>::Pieces a;
@@ -96,17 +98,21 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     stash.put(a, index);
   }
 
-  float totals[OWN_CHUNKS][8 * STEPS] = {};
-#pragma unroll 1
-  for (u32 tile = part; tile < ceil_div(COLUMNS, TILE_COLUMNS); tile += PARTS) {
-    const u32 first = tile * TILE_COLUMNS;
-    __syncthreads();
+  auto fill_columns = [&](u32 first, u32 buffer) {
 #pragma unroll 1
     for (int n = 0; n < STAGED; ++n)
-      Tile::fill<CHUNKS>(tiles + n * CHUNKS * Tile::BYTES, 0, [&](u32 column, bool& valid) {
+      Tile::fill<CHUNKS>(tiles + buffer + n * CHUNKS * Tile::BYTES, 0, [&](u32 column, bool& valid) {
         valid = first + column < COLUMNS;
         return columns + (u64(first + column) * COLUMN_POLS + (pol ^ n) % COLUMN_POLS) * ANTENNAS;
       });
+  };
+  fill_columns(part * TILE_COLUMNS, 0);
+
+  float totals[OWN_CHUNKS][8 * STEPS] = {};
+  u32 buffer = 0;
+#pragma unroll 1
+  for (u32 tile = part; tile < ceil_div(COLUMNS, TILE_COLUMNS); tile += PARTS) {
+    const u32 first = tile * TILE_COLUMNS, next = first + PARTS * TILE_COLUMNS, filled = shared_address(tiles) + buffer;
     sync_columns();
 
     float y[2][TILE_COLUMNS] = {};
@@ -119,7 +125,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
         if (index < STASHED) stash.get(a, index);
         else split_rows(a, index);
         float partial[TILE_COLUMNS];
-        Tile::multiply(partial, a, shared_address(tiles) + (n % STAGED * CHUNKS + chunk) * Tile::BYTES);
+        Tile::multiply(partial, a, filled + (n % STAGED * CHUNKS + chunk) * Tile::BYTES);
         finish(partial);
 #pragma unroll
         for (int r = 0; r < TILE_COLUMNS; ++r) y[n][r] = chunk ? y[n][r] + partial[r] : partial[r];
@@ -137,9 +143,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     float partial[OWN_CHUNKS][8 * STEPS];
 #pragma unroll
     for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk)
-      Tile::multiply<true>(partial[chunk], z, shared_address(tiles) + (first_chunk + chunk) * Tile::BYTES);
+      Tile::multiply<true>(partial[chunk], z, filled + (first_chunk + chunk) * Tile::BYTES);
+    if constexpr (BUFFERS == 2) fill_columns(next, buffer ^= BUFFER_BYTES);
 #pragma unroll
     for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) finish(partial[chunk]), add_to(totals[chunk], partial[chunk]);
+    if constexpr (BUFFERS == 1) __syncthreads(), fill_columns(next, 0);
   }
 
   // JAX's cotangent is the conjugate of the steepest ascent.

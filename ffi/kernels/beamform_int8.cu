@@ -90,8 +90,7 @@ DEVICE void add_imaginary(int (&sums)[LOADED][2], const Fragments& x) {
   }
 }
 
-template <bool COMPLEMENTED>
-DEVICE void form_beams(const Rows& rows, const Weights& weights, u32 first_beam, float* result) {
+DEVICE void form_beams(const Rows& rows, Weights& weights, bool complemented, u32 first_beam, float* result) {
   constexpr int HALVES = LANES > 1 ? 1 : 2;
   const u32 lane = threadIdx.x % 32, own_beam = first_beam + lane % 4 * 2;
   // The shuffle hides which beams are padding. If the assembler drops part of a product's sums, it serialises wgmma.
@@ -119,16 +118,15 @@ DEVICE void form_beams(const Rows& rows, const Weights& weights, u32 first_beam,
       int imaginary[LOADED][2] = {};
 #pragma unroll 1
       for (u32 chunk = 0; chunk < CHUNKS; ++chunk, ++turn) {
-        Weights::Loaded next;
-        if (STREAMED) weights.load(next, turn + 1);
         rows.read(x, turn);
-        if (STREAMED) weights.publish();
+        if (STREAMED) __syncthreads();
 #pragma unroll
         for (int pass = 0; pass < DEPTH; ++pass)
           multiply(y[pass], x, weights.address(turn, group, chunk), pass, chunk > 0);
+        if (STREAMED) weights.advance(turn);
         rows.refill(turn);
-        if (STREAMED) weights.store(next, turn + 1);
-        if (COMPLEMENTED) add_imaginary(imaginary, x);
+        if (STAGGERED && turn == TURNS / 2 && rows.tile % WARPS < 4) arrive_threads<THREADS>(1);
+        if (complemented) add_imaginary(imaginary, x);
         if (CHUNKS > 1) finish<0>(y);
       }
 
@@ -137,13 +135,18 @@ DEVICE void form_beams(const Rows& rows, const Weights& weights, u32 first_beam,
         Sums& sums = y[pass % DEPTH];
         if (DEPTH > 1 && pass + 1 < PASSES) finish<1>(sums);
         else finish<0>(sums);
+        if (complemented) {
+#pragma unroll
+          for (int i = 0; i < JOINT * WIDTH; ++i)
+            if (i % 8 < 4) sums[i / WIDTH][i % WIDTH] += imaginary[i / WIDTH % LOADED][i / 2 % 2];
+          pin(sums);
+        }
 #pragma unroll
         for (int i = 0; i < WIDTH / 2; ++i) {
           const int n = pass * WIDTH / 4 + i / 4 * 2 + i % 2, half = i / 2 % 2, real = i / 4 * 8 + i % 4;
           float2 beam[JOINT];
 #pragma unroll
-          for (int pol = 0; pol < JOINT; ++pol)
-            beam[pol] = {float(sums[pol][real] + imaginary[pol % LOADED][half]), float(sums[pol][real + 4])};
+          for (int pol = 0; pol < JOINT; ++pol) beam[pol] = {float(sums[pol][real]), float(sums[pol][real + 4])};
           if constexpr (DETECTOR != VOLTAGE) {
             detected[n][half % HALVES].add(beam);
             pin(detected[n][half % HALVES].sum);
@@ -190,8 +193,10 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(
                   shared + WEIGHT_BYTES + warp * RING_BYTES, tile, rounds};
   rows.start();
   weights += (batch.item(1, item) * BEAMS + first_beam) * WEIGHT_POLS * ROW_BYTES;
-  const Weights staged{weights, BEAMS - first_beam, shared};
+  Weights staged{weights, BEAMS - first_beam, shared};
   result += item * (u64(BEAMS) * SEGMENTS * RESULT_FLOATS);
-  if (staged.start()) form_beams<true>(rows, staged, first_beam, result);
-  else form_beams<false>(rows, staged, first_beam, result);
+  const bool complemented = staged.start();
+  // Half of the warps start half a tile late, so that they multiply while the others store their results.
+  if (STAGGERED && warp >= 4) sync_threads<THREADS>(1);
+  form_beams(rows, staged, complemented, first_beam, result);
 }

@@ -4,9 +4,9 @@
 //   b        (WORDS, COLUMNS), as the caller has it: one 16-byte read feeds a word to four products
 //   offsets  (KINDS, COLUMNS padded to 32)
 //
-// One AND product gives the sums (binary_patch.cuh), and a product with a column of ones counts each row's ones. Padding
-// loads as zero bits, which mean -1. What the true padding adds to that depends only on the column and on the window's
-// kind of place at the border, so it is part of the offsets and costs the inner loop nothing.
+// One AND product gives the sums (binary_patch.cuh), and a product with a column of ones counts each row's ones.
+// Padding loads as zero bits, which mean -1. What the true padding adds to that depends only on the column and on the
+// window's kind of place at the border, so it is part of the offsets and costs the inner loop nothing.
 //
 // Where tiles are few and sums long, PARTS blocks share a tile's words. The result is then (PARTS, ROWS, COLUMNS).
 #include "binary_patch.cuh"
@@ -16,13 +16,15 @@
 constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
 constexpr int TILE_ROWS = 16 * PATCHES_DOWN * WARPS_DOWN, TILE_COLUMNS = 32 * PATCHES_ACROSS * WARPS_ACROSS;
 constexpr int STEP = 16, STEPS = ceil_div(WORDS, STEP * PARTS);
+constexpr int LOADING_STEPS = STEPS < STAGES ? 0 : STEPS - STAGES + 1;
+constexpr bool ENDS_HALFWAY = PARTS == 1 && ceil_div(WORDS, 8) % 2 != 0;
 constexpr int B_STRIDE = TILE_COLUMNS + (STRAIGHT ? 4 : 8);  // Either keeps reads free of bank conflicts.
 constexpr int A_WORDS = TILE_ROWS * STEP, STAGE_WORDS = A_WORDS + STEP * B_STRIDE;
 constexpr int A_COPY = TAP_WORDS % 4 == 0 ? 4 : TAP_WORDS % 2 == 0 ? 2 : 1;  // Words in one copy.
 constexpr int B_COPY = COLUMNS % 4 == 0 ? 4 : COLUMNS % 2 == 0 ? 2 : 1;
 constexpr int LOADED_ROWS = TILE_ROWS * 4 / THREADS;  // Four threads load a row.
 
-extern "C" __global__ __launch_bounds__(THREADS, 256 / THREADS) void kernel(
+extern "C" __global__ __launch_bounds__(THREADS, 2) void kernel(
     const u32* a, const u32* b, const int* __restrict__ offsets, u32* out, const __grid_constant__ Batch batch) {
   extern __shared__ __align__(128) u32 stages[];
   const auto tile = Tile<TILE_ROWS, TILE_COLUMNS, BAND>::at(blockIdx.x);
@@ -37,49 +39,40 @@ extern "C" __global__ __launch_bounds__(THREADS, 256 / THREADS) void kernel(
   for (int i = 0; i < LOADED_ROWS; ++i) windows[i] = Window::of_row(a, tile.row + (thread + i * THREADS) / 4);
 
   auto load = [&](int step) {
-    if (step < STEPS) {
-      const u32 stage = shared_address(stages + step % STAGES * STAGE_WORDS), first = first_word + step * STEP;
+    const u32 stage = shared_address(stages + step % STAGES * STAGE_WORDS), first = first_word + step * STEP;
 #pragma unroll(TAPS == 1 ? 4 : 1)
-      for (int part = 0; part < 4 / A_COPY; ++part)
+    for (int part = 0; part < 4 / A_COPY; ++part)
 #pragma unroll
-        for (int i = 0; i < LOADED_ROWS; ++i) {
-          const int word = (4 * part + q) * A_COPY;
-          const u32* from;
-          const bool inside = windows[i].find(first + word, from);
-          const u32 to = stage + swizzled<4 * STEP>(thread / 4, word / 4) + word % 4 * 4 + i * THREADS * STEP;
-          copy_async<4 * A_COPY>(to, from, inside ? 4 * A_COPY : 0);
-        }
-      // A row of the tile takes ACROSS copies, which may be more than there are threads.
-      constexpr int ACROSS = TILE_COLUMNS / B_COPY;
-      const int row = thread / ACROSS, column = thread % ACROSS * B_COPY;
-      const u32* from = b + i64(first + row) * COLUMNS + tile.column + column;
-#pragma unroll
-      for (int i = 0; i < STEP * ACROSS; i += THREADS) {
-        const int down = i / ACROSS, across = i % ACROSS * B_COPY;
-        const bool inside = (WORDS == PARTS * STEPS * STEP || first + row + down < WORDS) &&
-                            (COLUMNS % TILE_COLUMNS == 0 || tile.column + column + across < COLUMNS);
-        const u32 to = stage + 4 * (A_WORDS + (row + down) * B_STRIDE + column + across);
-        copy_async<4 * B_COPY>(to, from + i64(down) * COLUMNS + across, inside ? 4 * B_COPY : 0);
+      for (int i = 0; i < LOADED_ROWS; ++i) {
+        const int word = (4 * part + q) * A_COPY;
+        const u32* from;
+        const bool inside = windows[i].find(first + word, from);
+        const u32 to = stage + swizzled<4 * STEP>(thread / 4, word / 4) + word % 4 * 4 + i * THREADS * STEP;
+        copy_async<4 * A_COPY>(to, from, inside ? 4 * A_COPY : 0);
       }
+    constexpr int ACROSS = TILE_COLUMNS / B_COPY, DOWN = THREADS / ACROSS;
+    const int row = thread / ACROSS, column = thread % ACROSS * B_COPY;
+    const u32* from = b + i64(first + row) * COLUMNS + tile.column + column;
+#pragma unroll
+    for (int down = 0; down < STEP; down += DOWN) {
+      const bool inside = (WORDS == PARTS * STEPS * STEP || first + row + down < WORDS) &&
+                          (COLUMNS % TILE_COLUMNS == 0 || tile.column + column < COLUMNS);
+      const u32 to = stage + 4 * (A_WORDS + (row + down) * B_STRIDE + column);
+      copy_async<4 * B_COPY>(to, from + i64(down) * COLUMNS, inside ? 4 * B_COPY : 0);
     }
-    copy_commit();
   };
 
   // A product needs its two words of b in neighbouring registers. Complementing them puts them there once, where ptxas
   // would move them for every product. So the count is of a row's ones that the column lacks.
   int unshared[PATCHES_DOWN][PATCHES_ACROSS][4][4] = {};
   int ones[ceil_div(PATCHES_DOWN, 2)][4] = {};  // Even and odd patches count into even and odd columns.
-#pragma unroll 1
-  for (int step = 0; step < STAGES - 1; ++step) load(step);
-#pragma unroll 1
-  for (int step = 0; step < STEPS; ++step) {
+  auto multiply = [&](int step, bool loading) {
     copy_wait<STAGES - 2>();
     __syncthreads();
-    load(step + STAGES - 1);
     const u32* stage = stages + step % STAGES * STAGE_WORDS;
 #pragma unroll
     for (int k = 0; k < STEP; k += 8) {
-      if (PARTS == 1 && ceil_div(WORDS, 8) % 2 != 0 && k != 0 && step == STEPS - 1) break;
+      if (ENDS_HALFWAY && !loading && k != 0 && step == STEPS - 1) break;
       u32 columns[PATCHES_ACROSS][2][4];
 #pragma unroll
       for (int n = 0; n < PATCHES_ACROSS; ++n)
@@ -93,7 +86,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 256 / THREADS) void kernel(
 #pragma unroll
       for (int m = 0; m < PATCHES_DOWN; ++m) {
         u32 rows[4];
-        load_matrices(rows, shared_address(stage) + swizzled<4 * STEP>(warp_row + 16 * m + lane % 16, k / 4 + lane / 16));
+        const u32 place = swizzled<4 * STEP>(warp_row + 16 * m + lane % 16, k / 4 + lane / 16);
+        load_matrices(rows, shared_address(stage) + place);
 #pragma unroll
         for (int r = 0; r < 4; ++r) rows[r] &= used_bits(first_word + step * STEP + k + r / 2 * 4 + q);
         const u32 counter = g % 2 == m % 2 ? ~0u : 0;
@@ -104,11 +98,24 @@ extern "C" __global__ __launch_bounds__(THREADS, 256 / THREADS) void kernel(
           for (int j = 0; j < 4; ++j) mma_and_popc(unshared[m][n][j], rows, columns[n][0][j], columns[n][1][j]);
       }
     }
+    if (loading) load(step + STAGES - 1);  // Here its arithmetic mixes with the products.
+    copy_commit();
+  };
+
+#pragma unroll 1
+  for (int step = 0; step < STAGES - 1; ++step) {
+    if (step < STEPS) load(step);
+    copy_commit();
   }
+#pragma unroll 1
+  for (int step = 0; step < LOADING_STEPS; ++step) multiply(step, true);
+#pragma unroll 1
+  for (int step = LOADING_STEPS; step < STEPS; ++step) multiply(step, false);
 
   if constexpr (!STRAIGHT) __syncthreads();  // The stages become scratch space.
   offsets += batch.item(2, item) * KINDS * OFFSETS;
   out += tile.item * RESULT_SIZE;
+  [[maybe_unused]] u32* scratch = stages + warp * SCRATCH_WORDS;
 #pragma unroll
   for (int m = 0; m < PATCHES_DOWN; ++m) {
     const int row = warp_row + 16 * m;
@@ -118,11 +125,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 256 / THREADS) void kernel(
     for (int n = 0; n < PATCHES_ACROSS; ++n) {
       const int column = warp_column + 32 * n;
       if (COLUMNS % TILE_COLUMNS != 0 && tile.column + column >= COLUMNS) break;
-      const Patch patch(tile.column + column, terms, [&](int j, int r) { return terms[r / 2].ones - unshared[m][n][j][r]; });
+      auto both = [&](int j, int r) { return terms[r / 2].ones - unshared[m][n][j][r]; };
+      const Patch patch(tile.column + column, terms, both);
       if constexpr (PACKED)
         patch.pack(stages + (row * TILE_COLUMNS + column) / 32, TILE_COLUMNS / 32);
       else
-        patch.store(out, tile.row + row, tile.column + column, stages + warp * SCRATCH_WORDS, n == 0, n == PATCHES_ACROSS - 1);
+        patch.store(out, tile.row + row, tile.column + column, scratch, n == 0, n == PATCHES_ACROSS - 1);
     }
   }
   if constexpr (PACKED) {

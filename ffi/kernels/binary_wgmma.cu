@@ -58,7 +58,8 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(
     claim_registers<240>();
     int both[16 * PATCHES] = {};
     u32 held[8 * PATCHES] = {};
-    Destination to = {.column = COLUMNS, .terms = {{0, tile_offsets[0]}, {0, tile_offsets[0]}}};  // Nothing is held yet.
+    Destination to = {.column = COLUMNS, .terms = {{0, tile_offsets[0]}, {0, tile_offsets[0]}}};  // Nowhere yet.
+    if (warp >= 4) arrive_threads<256>(1);  // The groups take turns, at barriers 1 and 2.
 
     auto release_last = [&] {
       if (lane == 0) barrier_arrive(empty + (turn - 1) % STAGES);
@@ -66,11 +67,14 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(
     auto multiply = [&](bool first) {
       const u32 stage = stages + turn % STAGES * STAGE_BYTES;
       barrier_wait(full + turn % STAGES, turn / STAGES & 1);
+      sync_threads<256>(1 + warp / 4);
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < min(4, ceil_div(WORDS, 8)); ++k)
-        and_popc(both, descriptor(stage + warp / 4 * (A_BYTES / 2)) + 2 * k, descriptor(stage + A_BYTES) + 2 * k, k || !first);
+        and_popc(both, descriptor(stage + warp / 4 * (A_BYTES / 2)) + 2 * k, descriptor(stage + A_BYTES) + 2 * k,
+                 k || !first);
       wgmma_commit();
+      arrive_threads<256>(2 - warp / 4);
       if (!first) wgmma_wait<1>(), release_last();
       ++turn;
     };
@@ -123,5 +127,6 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(
       }
     }
     if constexpr (HOLD) write(0, PATCHES);
+    if (warp < 4) sync_threads<256>(1);  // The turn that the other group handed over last.
   }
 }

@@ -31,14 +31,20 @@ struct Work {
   DEVICE bool diagonal() const { return SIDE == 1 || first_row == first_column; }
 };
 
-// A tile's sums, in shared memory. A diagonal tile needs only its lower triangle.
+// A tile's sums, in shared memory. A diagonal tile needs only its lower triangle, so a lone one keeps its imaginary
+// parts in the upper triangle.
 struct Visibilities {
-  int re[WIDTH][WIDTH | 1], im[WIDTH][WIDTH | 1];
+  int values[SIDE == 1 ? WIDTH : 2 * WIDTH][(WIDTH + 1) | 1];
+
+  static DEVICE bool holds(int i, int j) { return SIDE == 1 ? j <= i && i < WIDTH : WIDTH == 128 || (i < WIDTH && j < WIDTH); }
+  DEVICE int& at(bool imaginary, int i, int j) { return !imaginary ? values[i][j] : SIDE == 1 ? values[j][i + 1] : values[WIDTH + i][j]; }
+  DEVICE int& re(int i, int j) { return at(false, i, j); }
+  DEVICE int& im(int i, int j) { return at(true, i, j); }
 
   // Writes the tile and its mirror image. A diagonal tile needs no `column_sums`: since Im V[j][j] is 0, its
   // diagonal holds minus those sums.
   template <int THREADS>
-  DEVICE void store(const Work& work, const int* column_sums, int2* result) const {
+  DEVICE void store(const Work& work, const int* column_sums, int2* result) {
     result += work.matrix * INPUTS * INPUTS;
     auto put = [&](int row, int column, int real, int imaginary) {
       if (row >= INPUTS || column >= INPUTS) return;
@@ -49,11 +55,11 @@ struct Visibilities {
     for (u32 e = threadIdx.x; e < WIDTH * WIDTH; e += THREADS) {
       const int i = e / WIDTH, j = e % WIDTH;
       if (work.diagonal()) {
-        const int high = max(i, j), low = min(i, j), imaginary = im[high][low] - im[low][low];
-        put(work.first_row + i, work.first_row + j, re[high][low], i > j ? imaginary : -imaginary);
+        const int high = max(i, j), low = min(i, j), imaginary = im(high, low) - im(low, low);
+        put(work.first_row + i, work.first_row + j, re(high, low), i > j ? imaginary : -imaginary);
       } else {
-        put(work.first_row + i, work.first_column + j, re[i][j], im[i][j] + column_sums[j]);
-        put(work.first_column + i, work.first_row + j, re[j][i], -(im[j][i] + column_sums[i]));
+        put(work.first_row + i, work.first_column + j, re(i, j), im(i, j) + column_sums[j]);
+        put(work.first_column + i, work.first_row + j, re(j, i), -(im(j, i) + column_sums[i]));
       }
     }
   }

@@ -45,7 +45,7 @@ extern "C" __global__ __launch_bounds__(256) void kernel(
 #pragma unroll
   for (int e = 0; e < EACH * EACH; ++e) {
     const int m = e / EACH, n = e % EACH, i = 16 * m + row, j = 16 * n + column;
-    shared.tile.re[i][j] = re[m][n], shared.tile.im[i][j] = im[m][n];
+    if (shared.tile.holds(i, j)) shared.tile.re(i, j) = re[m][n], shared.tile.im(i, j) = im[m][n];
     if (i == 0) column_sums[j] = sums[n];
   }
   __syncthreads();

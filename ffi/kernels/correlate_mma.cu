@@ -1,8 +1,11 @@
 // Visibilities on mma.sync, for every GPU from Ampere on. Layouts and the complex product: correlate.cuh.
 //
-// A TEAM of warps covers the tile, 32 x 32 visibilities each, and skips what lies above the diagonal or past the last
-// input. Small arrays need few warps, so a block holds several TEAMS, which take panels in turn and meet at the end.
-// Copies run RAW_STAGES panels ahead, which keeps memory busy: up to 64 inputs, that is all that matters.
+// A TEAM of warps covers the tile, in blocks of 16 x 16. A small team has few barriers and reads shared memory least,
+// so a warp takes all the blocks that its registers hold:
+// - A lone tile is a triangle. A warp takes one of ROW_SETS, each a bit mask of rows of blocks, and PLANES says whether
+//   it takes both their real and their imaginary parts.
+// - Otherwise a warp takes two rows of COLUMN_BLOCKS blocks.
+// A block's TEAMS take panels in turn and meet at the end. Copies run RAW_STAGES panels ahead.
 #include "correlate_panel.cuh"
 
 constexpr int THREADS = 32 * TEAM * TEAMS, PANEL_BYTES = ROWS * 128, STAGE_BYTES = (SIDE == 1 ? 1 : 2) * PANEL_BYTES;
@@ -12,101 +15,113 @@ DEVICE void sync_team(int team) {
   else sync_threads<32 * TEAM>(1 + team);
 }
 
-struct WarpTile {
-  int row, column;
-  int re[2][4][4] = {}, im[2][4][4] = {};
+struct WarpSums {
+  int set = 0, row = 0, column = 0;
+  bool imaginary = false;  // Which plane, if it has one.
+  int sums[PLANES][SLOTS][4] = {};
 
-  // Whether the 16 x 8 block (m, n) holds visibilities that the tile needs.
-  template <bool TRIANGLE>
-  DEVICE bool needs(int m, int n) const {
-    if (TRIANGLE && n / 2 > m) return false;
-    if (WIDTH <= 32) return 16 * m < WIDTH && 8 * n < WIDTH;
-    return m == 0 || WIDTH % 32 == 0 || WIDTH % 32 > 16 || row + 16 < WIDTH;
+  DEVICE explicit WarpSums(int warp) {
+    constexpr int ACROSS = ceil_div(WIDTH, 16 * COLUMN_BLOCKS);
+    if (SIDE > 1) row = warp / ACROSS * 32, column = warp % ACROSS * 16 * COLUMN_BLOCKS;
+    else if (PLANES == 1) set = warp / 2, imaginary = warp % 2;
   }
 
-  template <bool TRIANGLE>
-  DEVICE void add(u32 rows, u32 columns) {
+  DEVICE void add_panel(u32 rows, u32 columns) {
+    with_rows<ROW_SETS>([&]<u32 MASK> {
+#pragma unroll(UNROLL)
+      for (int step = 0; step < 4; ++step) {
+        u32 a[PLANES][BLOCKS][4];
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      u32 a[2][4], b[2][4];
+        for (int m = 0; m < BLOCKS; ++m)
+          if (MASK >> m & 1) load_rows(a[0][m], rows, row + 16 * m, step);
+        if (PLANES == 2 || imaginary)
 #pragma unroll
-      for (int m = 0; m < 2; ++m) {
-        if (needs<TRIANGLE>(m, 0)) load_rows(a[m], rows, row + 16 * m, step);
-        if (!TRIANGLE) load_rows(b[m], columns, column + 16 * m, step);
+          for (int e = 0; e < 4 * BLOCKS; ++e)
+            if (MASK >> e / 4 & 1) a[PLANES - 1][e / 4][e % 4] = rotated(a[0][e / 4][e % 4]);
+        u32 b[4];  // Loading them apart from the rows is cheaper than reordering registers.
+        each_slot<MASK>([&](int m, int n, int slot, bool new_columns) {
+          if (new_columns) load_columns(b, columns, column + 8 * n, step);
+#pragma unroll
+          for (int plane = 0; plane < PLANES; ++plane) mma_s8(sums[plane][slot], a[plane][m], b[n % 2 * 2], b[n % 2 * 2 + 1]);
+        });
       }
-#pragma unroll
-      for (int m = 0; m < 2; ++m) {
-        const u32 turned[4] = {rotated(a[m][0]), rotated(a[m][1]), rotated(a[m][2]), rotated(a[m][3])};
-#pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          if (!needs<TRIANGLE>(m, n)) continue;
-          const u32(&other)[4] = TRIANGLE ? a[n / 2] : b[n / 2];
-          mma_s8(re[m][n], a[m], other[n % 2], other[n % 2 + 2]);
-          mma_s8(im[m][n], turned, other[n % 2], other[n % 2 + 2]);
-        }
-      }
-    }
+    });
   }
 
   DEVICE void add_to(Visibilities& tile) const {
     const int lane = threadIdx.x % 32;
+    with_rows<ROW_SETS>([&]<u32 MASK> {
+      each_slot<MASK>([&](int m, int n, int slot, bool) {
 #pragma unroll
-    for (int e = 0; e < 32; ++e) {
-      const int m = e / 16, n = e / 4 % 4, r = e % 4;
-      if (!needs<WIDTH <= 32>(m, n)) continue;
-      const int i = row + 16 * m + r / 2 * 8 + lane / 4, j = column + 8 * n + lane % 4 * 2 + r % 2;
-      if (WIDTH % 32 && (i >= WIDTH || j >= WIDTH)) continue;
-      if (TEAMS == 1) tile.re[i][j] = re[m][n][r], tile.im[i][j] = im[m][n][r];
-      else atomicAdd(&tile.re[i][j], re[m][n][r]), atomicAdd(&tile.im[i][j], im[m][n][r]);
+        for (int e = 0; e < 4 * PLANES; ++e) {
+          const int i = row + 16 * m + e / 2 % 2 * 8 + lane / 4, j = column + 8 * n + lane % 4 * 2 + e % 2;
+          if (!tile.holds(i, j)) continue;
+          int& total = tile.at(e >= 4 || imaginary, i, j);
+          if (TEAMS == 1) total = sums[e / 4][slot][e % 4];
+          else atomicAdd(&total, sums[e / 4][slot][e % 4]);
+        }
+      });
+    });
+  }
+
+ private:
+  static constexpr int BLOCKS = SIDE == 1 ? COLUMN_BLOCKS : 2;
+
+  // Calls `visit` with this warp's mask as a constant.
+  template <u32... MASKS>
+  DEVICE void with_rows(auto&& visit) const {
+    int index = 0;
+    ((sizeof...(MASKS) == 1 || set == index++ ? visit.template operator()<MASKS>() : void()), ...);
+  }
+
+  // Visits the rows 16 m on and columns 8 n on of each of the warp's 16 x 8 products, a block of columns at a time.
+  template <u32 MASK>
+  static DEVICE void each_slot(auto&& visit) {
+    int slot = 0;
+#pragma unroll
+    for (int block = 0; block < COLUMN_BLOCKS; ++block) {
+      const int first = slot;
+#pragma unroll
+      for (int e = 0; e < 2 * BLOCKS; ++e) {
+        const int m = e / 2, n = 2 * block + e % 2;
+        if (MASK >> m & 1 && (SIDE > 1 || (block <= m && 8 * n < WIDTH))) visit(m, n, slot, slot == first), ++slot;
+      }
     }
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, TEAM * TEAMS <= 8 && SIDE == 1 ? 16 / (TEAM * TEAMS) : 1) void kernel(
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(
     const char* __restrict__ voltages, int2* __restrict__ result, const __grid_constant__ Batch) {
   extern __shared__ __align__(128) int memory[];
   __shared__ int column_sums[WIDTH];
   const Work work;
-  const int team = warp_index() / TEAM, warp = warp_index() % TEAM;
+  const int team = warp_index() / TEAM, warp = warp_index() % TEAM, panels = count_panels(work);
   const u32 raw = shared_address(memory) + team * (RAW_STAGES + READY_STAGES) * STAGE_BYTES;
-  const u32 ready = raw + RAW_STAGES * STAGE_BYTES;
-
-  WarpTile mine;
-  if constexpr (SIDE == 1) {
-    int row = 0, column = warp;
-    while (TEAM > 1 && column > row) column -= ++row;
-    mine.row = 32 * row, mine.column = TEAM > 1 ? 32 * column : 0;
-  } else {
-    mine.row = warp / ceil_div(WIDTH, 32) * 32, mine.column = warp % ceil_div(WIDTH, 32) * 32;
-  }
-
+  WarpSums mine(warp);
   PanelLoader<TEAM, false> rows(voltages, work, work.first_row, warp);
   PanelLoader<TEAM, true> columns(voltages, work, work.first_column, warp);
-  const int panels = count_panels(work);
-  auto fetch = [&](int panel, int stage) {
-    if (panel < panels) {
-      rows.fetch(panel, raw + stage * STAGE_BYTES);
-      if (!work.diagonal()) columns.fetch(panel, raw + stage * STAGE_BYTES + PANEL_BYTES);
-    }
-    copy_commit();
-  };
-#pragma unroll 1
-  for (int stage = 0; stage < RAW_STAGES; ++stage) fetch(team + stage * TEAMS, stage);
 
 #pragma unroll 1
-  for (int panel = team, stage = 0, turn = 0; panel < panels; panel += TEAMS) {
-    const u32 from = raw + stage * STAGE_BYTES, to = ready + turn * STAGE_BYTES;
-    copy_wait<RAW_STAGES - 1>();
-    if (READY_STAGES == 1) sync_team(team);
-    else __syncwarp();
-    rows.transpose(from, to);
-    if (!work.diagonal()) columns.transpose(from + PANEL_BYTES, to + PANEL_BYTES);
-    __syncwarp();
-    fetch(panel + RAW_STAGES * TEAMS, stage);
-    sync_team(team);
-    if (!work.diagonal() || mine.row > mine.column) mine.add<false>(to, work.diagonal() ? to : to + PANEL_BYTES);
-    else if (mine.row == mine.column) mine.add<true>(to, to);
-    stage = stage + 1 == RAW_STAGES ? 0 : stage + 1, turn = (turn + 1) % READY_STAGES;
+  for (int panel = team - RAW_STAGES * TEAMS, stage = 0, turn = 0; panel < panels; panel += TEAMS) {
+    const u32 from = raw + stage * STAGE_BYTES, to = raw + (RAW_STAGES + turn) * STAGE_BYTES;
+    if (panel >= 0) {
+      copy_wait<RAW_STAGES - 1>();
+      if (READY_STAGES == 1) sync_team(team);
+      else __syncwarp();
+      rows.transpose(from, to);
+      if (!work.diagonal()) columns.transpose(from + PANEL_BYTES, to + PANEL_BYTES);
+      __syncwarp();
+    }
+    if (const int later = panel + RAW_STAGES * TEAMS; later < panels) {
+      rows.fetch(later, from);
+      if (!work.diagonal()) columns.fetch(later, from + PANEL_BYTES);
+    }
+    copy_commit();
+    if (panel >= 0) {
+      sync_team(team);
+      if (!work.diagonal() || mine.column < mine.row + 32) mine.add_panel(to, work.diagonal() ? to : to + PANEL_BYTES);
+    }
+    stage = stage + 1 == RAW_STAGES ? 0 : stage + 1, turn ^= READY_STAGES - 1;
   }
 
   Visibilities& tile = *reinterpret_cast<Visibilities*>(memory);

@@ -1,129 +1,133 @@
 // Visibilities on Hopper's wgmma, in tiles of up to 128 x 128. Layouts and the complex product: correlate.cuh.
 //
-// One warp group copies and transposes panels. Two multiply, 64 rows each, and take turns on the tensor cores. Their
-// rows pass through registers, where rotating them costs nothing. On the diagonal, the square below it mirrors the one
-// above: one warp group computes its real part and the other its imaginary part, which saves a quarter of the work.
+// Two warp groups copy and transpose panels. Two more multiply, 64 rows each. Their rows pass through registers, where
+// rotating them is cheap. On the diagonal, the square below it mirrors the one above: one group computes its real part
+// and the other its imaginary part, which saves a quarter of the work. Shared memory's bandwidth is the limit.
 #include "correlate_panel.cuh"
 #include "hopper.cuh"
 
-constexpr int PANEL_BYTES = 128 * 128, MULTIPLIERS = 256, THREADS = MULTIPLIERS + 128;
+constexpr int PANEL_BYTES = 128 * 128, MULTIPLIERS = 256, LOADERS = 8, THREADS = MULTIPLIERS + 32 * LOADERS;
 enum { ALL_MULTIPLIED = 1, TILE_COMPLETE };
 
-// A stage holds a panel of rows and, off the diagonal, one of columns.
+// Shared memory holds 14 panels. Columns have a ring of RAW copies and one of READY transposed panels. On the diagonal
+// they are the rows too. Elsewhere rows have the same rings or, if aligned, stay where they were copied: the
+// multipliers then transpose them as they load them.
 template <bool DIAGONAL>
-struct Ring {
-  static constexpr int PANELS = DIAGONAL ? 1 : 2, BYTES = PANELS * PANEL_BYTES;
-  static constexpr int RAW = RAW_PANELS / PANELS, READY = READY_PANELS / PANELS;
+struct Rings {
+  static constexpr int RAW = DIAGONAL ? 8 : 4, READY = DIAGONAL ? 6 : 3, BOTH = RAW + READY;
+  static constexpr bool ROWS_STAY = !DIAGONAL && INPUTS % 8 == 0;
+  u32 start;
+
+  DEVICE u32 ready_columns(u32 panel) const { return start + panel % READY * PANEL_BYTES; }
+  DEVICE u32 raw_columns(u32 panel) const { return start + (READY + panel % RAW) * PANEL_BYTES; }
+  DEVICE u32 ready_rows(u32 panel) const { return ROWS_STAY ? raw_rows(panel) : ready_columns(panel) + !DIAGONAL * BOTH * PANEL_BYTES; }
+  DEVICE u32 raw_rows(u32 panel) const { return start + (BOTH + (ROWS_STAY ? panel % BOTH : READY + panel % RAW)) * PANEL_BYTES; }
 };
 
 struct Shared {
-  u64 full[READY_PANELS], empty[READY_PANELS];
+  u64 full[Rings<true>::READY], empty[Rings<true>::READY];
   int column_sums[WIDTH];
 };
 
 template <bool DIAGONAL>
-DEVICE void prepare(const char* voltages, const Work& work, u32 ready, Shared& shared) {
-  using R = Ring<DIAGONAL>;
-  const u32 raw = ready + READY_PANELS * PANEL_BYTES, panels = count_panels(work);
-  PanelLoader<4, false> rows(voltages, work, work.first_row, warp_index() % 4);
-  PanelLoader<4, true> columns(voltages, work, work.first_column, warp_index() % 4);
-  auto fetch = [&](u32 panel) {
-    if (panel < panels) {
-      rows.fetch(panel, raw + panel % R::RAW * R::BYTES);
-      if (!DIAGONAL) columns.fetch(panel, raw + panel % R::RAW * R::BYTES + PANEL_BYTES);
-    }
-    copy_commit();
-  };
+DEVICE void prepare(const char* voltages, const Work& work, Rings<DIAGONAL> rings, Shared& shared) {
+  PanelLoader<LOADERS, false> rows(voltages, work, work.first_row, warp_index() % LOADERS);
+  PanelLoader<LOADERS, !DIAGONAL> columns(voltages, work, work.first_column, warp_index() % LOADERS);
+  const int panels = count_panels(work);
 #pragma unroll 1
-  for (int panel = -R::RAW; panel < int(panels); ++panel) {
+  for (int panel = -rings.RAW; panel < panels; ++panel) {
     if (panel >= 0) {
-      const u32 slot = u32(panel) % R::READY, from = raw + u32(panel) % R::RAW * R::BYTES, to = ready + slot * R::BYTES;
-      copy_wait<R::RAW - 1>();
-      barrier_wait(shared.empty + slot, (u32(panel) / R::READY & 1) ^ 1);
+      const u32 slot = u32(panel) % rings.READY;
+      copy_wait<rings.RAW - 1>();
+      barrier_wait(shared.empty + slot, (u32(panel) / rings.READY & 1) ^ 1);
       __syncwarp();
-      rows.transpose(from, to);
-      if (!DIAGONAL) columns.transpose(from + PANEL_BYTES, to + PANEL_BYTES);
+      columns.transpose(rings.raw_columns(panel), rings.ready_columns(panel));
+      if (!DIAGONAL && !rings.ROWS_STAY) rows.transpose(rings.raw_rows(panel), rings.ready_rows(panel));
       fence_async_proxy();
       __syncwarp();
       if (threadIdx.x % 32 == 0) barrier_arrive(shared.full + slot);
     }
-    fetch(panel + R::RAW);
+    if (const int later = panel + rings.RAW; later < panels) {
+      columns.fetch(later, rings.raw_columns(later));
+      if (!DIAGONAL) rows.fetch(later, rings.raw_rows(later));
+    }
+    copy_commit();
   }
   if (!DIAGONAL) columns.add_sums(shared.column_sums);
 }
 
-template <bool DIAGONAL>
-DEVICE void multiply(const Work& work, u32 ready, Shared& shared) {
-  using R = Ring<DIAGONAL>;
+// `wide` spans all columns. On the diagonal `other` spans the group's own 64, and the lower group swaps their roles.
+template <bool DIAGONAL, bool SWAPPED>
+DEVICE void multiply(const Work& work, Rings<DIAGONAL> rings, Shared& shared) {
+  constexpr int GROUP = DIAGONAL ? 2 : 1;  // Steps of 16 samples that start together. Registers allow no more.
   const int warp = warp_index(), lane = threadIdx.x % 32;
-  // `wide` spans all columns. On the diagonal `other` spans the group's own 64, and the lower group swaps the two roles.
-  const bool swapped = DIAGONAL && warp >= 4;
   int wide[COLUMNS / 2] = {}, other[DIAGONAL ? 32 : COLUMNS / 2] = {};
-  const u32 panels = count_panels(work);
   pin(wide), pin(other);
 #pragma unroll 1
-  for (u32 panel = 0; panel < panels; ++panel) {
-    const u32 slot = panel % R::READY, rows = ready + slot * R::BYTES;
-    const u64 columns = descriptor(rows + R::BYTES - PANEL_BYTES);
-    barrier_wait(shared.full + slot, panel / R::READY & 1);
-    u32 for_wide[4][4], for_other[4][4];
+  for (u32 panel = 0, panels = count_panels(work); panel < panels; ++panel) {
+    const u32 rows = rings.ready_rows(panel);
+    const u64 columns = descriptor(rings.ready_columns(panel));
+    barrier_wait(shared.full + panel % rings.READY, panel / rings.READY & 1);
 #pragma unroll
-    for (int step = 0; step < 4; ++step) load_rows(for_wide[step], rows, 16 * warp, step);
+    for (int first = 0; first < 4; first += GROUP) {  // One group of products runs while the next one's rows load.
+      u32 plain[GROUP][4], turned[GROUP][4];
 #pragma unroll
-    for (int e = 0; e < 16; ++e) {
-      const u32 plain = for_wide[e / 4][e % 4], turned = rotated(plain);
-      for_wide[e / 4][e % 4] = swapped ? turned : plain, for_other[e / 4][e % 4] = swapped ? plain : turned;
+      for (int i = 0; i < GROUP; ++i) (rings.ROWS_STAY ? load_raw_rows : load_rows)(plain[i], rows, 16 * warp, first + i);
+#pragma unroll
+      for (int e = 0; e < 4 * GROUP; ++e) turned[e / 4][e % 4] = rotated(plain[e / 4][e % 4]);
+      pin(turned);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < GROUP; ++i) multiply_wide(wide, SWAPPED ? turned[i] : plain[i], columns + 2 * (first + i));
+#pragma unroll
+      for (int i = 0; i < GROUP; ++i)
+        if constexpr (!DIAGONAL) multiply_wide(other, turned[i], columns + 2 * (first + i));
+        else multiply_narrow(other, SWAPPED ? plain[i] : turned[i], columns + SWAPPED * (64 * 128 / 16) + 2 * (first + i));
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (first == 0 && panel > 0 && lane == 0) barrier_arrive(shared.empty + (panel - 1) % rings.READY);
     }
-    pin(for_wide), pin(for_other), pin(wide), pin(other);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      multiply_wide(wide, for_wide[step], columns + 2 * step);
-      if constexpr (DIAGONAL) multiply_narrow(other, for_other[step], columns + warp / 4 * (64 * 128 / 16) + 2 * step);
-      else multiply_wide(other, for_other[step], columns + 2 * step);
-    }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin(wide), pin(other);
-    if (lane == 0) barrier_arrive(shared.empty + slot);
   }
+  wgmma_wait<0>();
+  pin(wide), pin(other);
 
   sync_threads<MULTIPLIERS>(ALL_MULTIPLIED);
-  Visibilities& tile = *shared_pointer<Visibilities>(ready);
-  auto spill = [&]<int COUNT>(const int(&sums)[COUNT], bool real, int first_column) {
-    // The upper group's real parts belong below the diagonal, and real parts are symmetric.
-    const int row_pitch = DIAGONAL && real ? 1 : WIDTH | 1, column_pitch = DIAGONAL && real ? WIDTH | 1 : 1;
-    int* plane = real ? tile.re[0] : tile.im[0];
+  Visibilities& tile = *shared_pointer<Visibilities>(rings.start);
+  auto keep = [&]<int COUNT>(const int(&sums)[COUNT], bool imaginary, int first_column) {
 #pragma unroll
     for (int e = 0; e < COUNT; ++e) {
-      const int i = 16 * warp + e / 2 % 2 * 8 + lane / 4, j = first_column + e / 4 * 8 + lane % 4 * 2 + e % 2;
-      if (WIDTH == 128 || (i < WIDTH && j < WIDTH)) plane[i * row_pitch + j * column_pitch] = sums[e];
+      const int row = 16 * warp + e / 2 % 2 * 8 + lane / 4, column = first_column + e / 4 * 8 + lane % 4 * 2 + e % 2;
+      // The upper group's real parts belong below the diagonal, and real parts are symmetric.
+      const int i = DIAGONAL && !imaginary ? column : row, j = DIAGONAL && !imaginary ? row : column;
+      if (tile.holds(i, j)) tile.at(imaginary, i, j) = sums[e];
     }
   };
-  spill(wide, !swapped, 0);
-  spill(other, swapped, swapped ? 64 : 0);
+  keep(wide, SWAPPED, 0);
+  keep(other, !SWAPPED, SWAPPED ? 64 : 0);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
     const char* __restrict__ voltages, int2* __restrict__ result, const __grid_constant__ Batch) {
   extern __shared__ char memory[];
   __shared__ Shared shared;
-  const u32 ready = (shared_address(memory) + 1023) & ~1023;
+  const u32 start = (shared_address(memory) + 1023) & ~1023;
   const Work work;
-  if (threadIdx.x < READY_PANELS) barrier_init(shared.full + threadIdx.x, 4), barrier_init(shared.empty + threadIdx.x, 8);
+  if (threadIdx.x < Rings<true>::READY)
+    barrier_init(shared.full + threadIdx.x, LOADERS), barrier_init(shared.empty + threadIdx.x, MULTIPLIERS / 32);
   if (threadIdx.x < WIDTH) shared.column_sums[threadIdx.x] = 0;
   __syncthreads();
 
   if (warp_index() >= MULTIPLIERS / 32) {
-    if (SIDE > 1) release_registers<120>();
-    if (work.diagonal()) prepare<true>(voltages, work, ready, shared);
-    else prepare<false>(voltages, work, ready, shared);
+    release_registers<SIDE == 1 ? 96 : 80>();
+    if (work.diagonal()) prepare<true>(voltages, work, {start}, shared);
+    else prepare<false>(voltages, work, {start}, shared);
     arrive_threads<THREADS>(TILE_COMPLETE);
   } else {
-    if (SIDE > 1) claim_registers<192>();
-    if (work.diagonal()) multiply<true>(work, ready, shared);
-    else multiply<false>(work, ready, shared);
+    claim_registers<SIDE == 1 ? 160 : 176>();
+    if (!work.diagonal()) multiply<false, false>(work, {start}, shared);
+    else if (warp_index() < 4) multiply<true, false>(work, {start}, shared);
+    else multiply<true, true>(work, {start}, shared);
     sync_threads<THREADS>(TILE_COMPLETE);
-    shared_pointer<Visibilities>(ready)->store<MULTIPLIERS>(work, shared.column_sums, result);
+    shared_pointer<Visibilities>(start)->store<MULTIPLIERS>(work, shared.column_sums, result);
   }
 }

@@ -31,6 +31,12 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], u32 row_address) {
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row_address) : "memory");
 }
 
+// The reverse of load_matrices. Only Hopper and later GPUs have it.
+DEVICE void store_matrices(u32 row_address, const u32 (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row_address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
 // Starts a copy of BYTES (4, 8 or 16) aligned bytes to shared memory. The first `valid` are read, the rest are zeros.
 template <int BYTES>
 DEVICE void copy_async(u32 to, const void* from, int valid = BYTES) {

@@ -1,7 +1,7 @@
 // The filter bank's FIR: out[s, input, n] = sum_i taps[i, n] x[(s + i) FRAME + n + offset[input], input].
 //
-// x is TAIL samples followed by `samples`. `head` holds the first ones and enough of the others for any load that starts
-// among them, so the two are never joined in full. Both hold INPUTS streams of `Sample`, with the strides given as
+// x is TAIL samples followed by `samples`. `head` holds the first ones and enough of the others for any load that
+// starts among them, so the two are never joined in full. Both hold INPUTS streams of `Sample`, with strides given as
 // constants. out is (SPECTRA, INPUTS, POINTS) of float2. A point is one complex sample or, if REAL, two consecutive
 // real ones, which makes the FFT that follows half as long.
 //
@@ -30,6 +30,8 @@ DEVICE int load_widened(const i16* from) {
 }
 DEVICE float load_widened(const float* from) { return __ldg(from); }
 
+DEVICE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 struct Point {
   decltype(+Sample()) first, second;
   DEVICE float2 widened() const { return {float(first), float(second)}; }
@@ -53,6 +55,15 @@ struct Cursor {
     first += COUNT * FRAME_STRIDE + (0 < head_frames && head_frames <= COUNT ? jump : 0);
     head_frames -= COUNT, frames -= COUNT;
   }
+
+  // Asks for the next step to be in L2. Threads that share a sector each take one of its frames.
+  DEVICE void prefetch() const {
+    const int i = threadIdx.x % STEP;
+    if (head_frames <= 0 && i < frames) {
+      prefetch_to_l2(first + i * FRAME_STRIDE);
+      if (REAL && LANES > 1) prefetch_to_l2(first + i * FRAME_STRIDE + PART_STRIDE);
+    }
+  }
 };
 
 struct Place {
@@ -60,7 +71,8 @@ struct Place {
 
   DEVICE Place(int block, int lane, int column) {
     const i64 index = i64(block / INPUT_TILES) * COLUMNS + column;
-    input = block % INPUT_TILES * LANES + lane, point = index % POINTS, spectrum = min(index / POINTS * RUN, i64(SPECTRA));
+    input = block % INPUT_TILES * LANES + lane, point = index % POINTS;
+    spectrum = min(index / POINTS * RUN, i64(SPECTRA));
   }
 };
 
@@ -100,6 +112,7 @@ extern "C" __global__ __launch_bounds__(LANES * COLUMNS, RESIDENT) void kernel(
 #pragma unroll
     for (int s = 0; s < STEP; ++s) window[TAPS - 1 + s] = fresh[s].widened();
     cursor.next<STEP>(fresh);
+    cursor.prefetch();
 
     float2 sums[STEP] = {};
 #pragma unroll

@@ -16,13 +16,7 @@ DEVICE int channel_of(int bin, int side) {
   return REAL ? bin : ascending(bin);
 }
 
-#if __CUDA_ARCH__ >= 1000  // Left to itself, ptxas 13.0 spills a register there.
-#define BOUNDS __launch_bounds__(32 * WARPS, 4)
-#else
-#define BOUNDS __launch_bounds__(32 * WARPS)
-#endif
-
-extern "C" __global__ BOUNDS void kernel(
+extern "C" __global__ __launch_bounds__(32 * WARPS, 4) void kernel(
     const float2* __restrict__ bins, const float2* gains, const bool* valid, const u32* seeds,
     Voltage* __restrict__ out, int* clipped, const __grid_constant__ Batch batch) {
   __shared__ Voltage turn[2][32][TILE_ROWS + (QUANTIZE ? 2 : 1)];
