@@ -9,6 +9,7 @@ import functools
 import json
 import platform
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,35 @@ def size(arrays: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-def time_implementation(workload: Workload, name: str | None, operands: Any) -> dict[str, float]:
-    context: Any = contextlib.nullcontext()
-    if name == "mma":
-        name, context = "cuda", jaxdsp.compile_for(dataclasses.replace(ffi.usable_gpu(), wgmma=False))
-    function = jax.jit(lambda *operands: workload.function(*operands, implementation=name))
-    with context:
+@functools.cache
+def jitted(workload: Workload, name: str | None) -> Any:
+    return jax.jit(workload.xla if name == "xla" else functools.partial(workload.function, implementation=name))  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def contender(workload: Workload, name: str | None) -> Iterator[Any]:
+    """The workload under `jit`, in plain XLA, on an implementation, or with None by default."""
+    if name != "mma":
+        yield jitted(workload, name)
+        return
+    with jaxdsp.compile_for(dataclasses.replace(ffi.usable_gpu(), wgmma=False)):
+        yield jitted(workload, "cuda")
+
+
+def rivals(workload: Workload, peers: list[str]) -> list[str]:
+    """Those of `peers` that run this workload under `jit` here."""
+    own = workload.implementations if jax.default_backend() == "gpu" else ()
+    names = (*["xla"] * bool(workload.xla), *own)
+    return [name for name in names if name in peers and (name != "pallas" or HAS_TRITON)]
+
+
+def time_contender(workload: Workload, name: str | None, operands: Any) -> dict[str, float]:
+    operands = tuple(workload.xla_operands(*operands)) if name == "xla" else operands
+    with contender(workload, name) as function:
         start = time.perf_counter()
         moved = size(operands) + size(jax.block_until_ready(function(*operands)))
         first_call = time.perf_counter() - start
-        scratch = function.lower(*operands).compile().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
+        scratch = function.lower(*operands).compile().memory_analysis().temp_size_in_bytes
         ms = timing.milliseconds(function, *operands)
     return {"ms": ms, "first_call_s": first_call, "bytes": moved, "scratch_bytes": scratch}
 
@@ -46,20 +66,16 @@ def measure(workload: Workload, peers: list[str]) -> dict[str, Any]:
     shrink = 1 if on_gpu else workload.cpu_shrink
     operands = jax.block_until_ready(workload.operands(shrink))
     described = ("name", "shape", "headline", "neighbour", "required", "goal", "quoted", "work")
-    row = {field: getattr(workload, field) for field in described} | time_implementation(workload, None, operands)
-    row["shrink"], row["others"] = shrink, {}
-    if workload.xla and "xla" in peers:
-        row["others"]["xla"] = timing.milliseconds(jax.jit(workload.xla), *workload.xla_operands(*operands))
-    if workload.headline and "eager" in peers:
+    row = {field: getattr(workload, field) for field in described} | time_contender(workload, None, operands)
+    row["shrink"] = shrink
+    row["others"] = {name: time_contender(workload, name, operands)["ms"] for name in rivals(workload, peers)}
+    if (workload.headline or workload.eager) and "eager" in peers:
         eager = functools.partial(workload.function, implementation=None)
         jax.block_until_ready(eager(*operands))
         row["others"]["eager"] = timing.milliseconds(eager, *operands, dispatch=True)
     if on_gpu:
         row["floor_ms"] = 1e3 * max(n / CEILINGS[unit] for unit, n in {**workload.work, "bytes": row["bytes"]}.items())
         row["share_of_floor"] = row["floor_ms"] / row["ms"]
-        for name in workload.implementations:
-            if name in peers and (name != "pallas" or HAS_TRITON):
-                row["others"][name] = time_implementation(workload, name, operands)["ms"]
     elif workload.numpy and "numpy" in peers:
         row["others"]["numpy"] = timing.wall_ms(workload.numpy(*operands))
     if workload.signal_seconds:

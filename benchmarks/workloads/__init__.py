@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Workload:
     """One call to time.
 
@@ -30,6 +30,7 @@ class Workload:
         implementations: Those to time beside the default. "mma" is "cuda" with `wgmma` forbidden.
         neighbour: The row of which this one is a ragged neighbour.
         headline: Whether the row is one of the main table's, or else of the sweep over other shapes.
+        eager: Whether to time it without `jit` too, as the main table's rows are.
     """
 
     name: str
@@ -47,11 +48,15 @@ class Workload:
     implementations: tuple[str, ...] = ("mma", "cuda_simt", "pallas")
     neighbour: str | None = None
     headline: bool = True
+    eager: bool = False
     cpu_shrink: int = 16
 
 
 # Measured on an H200, each second.
 CEILINGS = {"bytes": 4.3e12, "int8": 1928e12, "bit": 15295e12, "bfloat16": 880e12, "float32": 67e12}
+
+
+_resize = jax.jit(jnp.resize, static_argnums=1)
 
 
 def random(seed: int, shape: Sequence[int], dtype: Any) -> jax.Array:
@@ -64,7 +69,7 @@ def random(seed: int, shape: Sequence[int], dtype: Any) -> jax.Array:
         values = (rng.standard_normal(count) + 1j * rng.standard_normal(count)).astype(dtype)
     else:
         values = rng.standard_normal(count).astype(dtype)
-    return jax.jit(lambda v: jnp.tile(v, -(-size // count))[:size].reshape(shape))(values)
+    return _resize(values, tuple(shape))
 
 
 def collect() -> list[Workload]:

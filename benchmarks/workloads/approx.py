@@ -73,7 +73,7 @@ def row(name: str, multiplier: Multiplier, sizes: tuple[int, int, int] = SIZES, 
 
 
 def other(name: str, multiplier: Multiplier, sizes: tuple[int, int, int], neighbour: str | None = None) -> Workload:
-    return row(name, multiplier, sizes, neighbour=neighbour, headline=False, implementations=())
+    return row(name, multiplier, sizes, neighbour=neighbour, headline=False)
 
 
 def plain_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:

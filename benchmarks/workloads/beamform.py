@@ -77,8 +77,7 @@ def row(
     )
 
 
-# XLA takes half a minute to compile its version for each shape, so only the main rows have one.
-other = functools.partial(row, headline=False, implementations=(), xla=None)
+other = functools.partial(row, headline=False)
 
 WORKLOADS = [
     row("beam-32x512", 32, 512, required=1.2, goal=0.8, quoted={"original": 14.7}),
@@ -96,7 +95,12 @@ WORKLOADS = [
     other("beam-one-pol", 64, 1024, pols=1, neighbour="beam-64x1024"),
     other("beam-one-window", 64, 1024, integrate=51200, neighbour="beam-64x1024"),
     other("beam-every-sample", 64, 32, integrate=1),
-    other("beam-256x256", 256, 256, channels=16),
+    other("beam-ata", 42, 2, channels=192, samples=8192, integrate=32),
+    other("beam-lofar", 48, 127, channels=256, samples=3072, integrate=6),
+    other("beam-lwa", 256, 256, channels=16),
+    other("beam-chime", 1024, 1024, channels=8, samples=24576, integrate=384),
+    other("beam-chime-ragged", 1021, 1000, channels=8, samples=24576, integrate=384, neighbour="beam-chime"),
+    other("beam-tiny", 8, 16, channels=4, samples=512),
     other("beam-short", 64, 1024, channels=4096, samples=256),
     Workload(
         "beam-incoherent",

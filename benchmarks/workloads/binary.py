@@ -13,7 +13,7 @@ import jaxdsp
 
 from . import Workload, random
 
-SWEEP: dict[str, Any] = {"headline": False, "implementations": ()}
+SWEEP: dict[str, Any] = {"headline": False}
 
 
 def with_blas(m: int, k: int, n: int) -> Callable[[], Any]:

@@ -52,7 +52,7 @@ def row(name: str, channels: int, inputs: int, samples: int, **fields: Any) -> W
 
 
 def other(name: str, channels: int, inputs: int, samples: int, neighbour: str | None = None) -> Workload:
-    return row(name, channels, inputs, samples, neighbour=neighbour, headline=False, implementations=())
+    return row(name, channels, inputs, samples, neighbour=neighbour, headline=False)
 
 
 WORKLOADS = [
@@ -75,6 +75,7 @@ WORKLOADS = [
     other("corr-lwa", 96, 704, 2400),
     other("corr-chime", 4, 2048, 12288),
     other("corr-snapshots", 4096, 128, 64),
+    other("corr-tiny", 4, 8, 256),
     dataclasses.replace(
         other("corr-128-vmap", 256, 128, 16384, "corr-128"),
         function=lambda x, **options: jax.vmap(functools.partial(jaxdsp.correlate, **options))(x),
