@@ -12,12 +12,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from ._operands import padded, reachable
+
 DEPTH = 32  # Elements of K in one product.
 LONGEST_RUN = 32  # Tensor cores round toward zero, so they sum about this many float products at a time.
 
 
 def sum_of_terms(
-    a: jax.Array, term: Callable[..., jax.Array], b_terms: jax.Array, tables: Sequence[jax.Array], interpret: bool
+    a: jax.Array,
+    term: Callable[..., jax.Array],
+    b_terms: jax.Array,
+    tables: Sequence[jax.Array],
+    interpret: bool,
+    items: int,
 ) -> jax.Array:
     """The sum over `i` of `term(a, i, *tables) @ b_terms[i]`. `term` works element by element."""
     count, depth, columns = b_terms.shape
@@ -33,10 +40,10 @@ def sum_of_terms(
 
         def add_slice(j: jax.Array, total: jax.Array) -> jax.Array:
             k = pl.ds(j * DEPTH, DEPTH)
-            values = a_ref[:, k]
+            values = a_ref[:, k].astype(a.dtype)
             for i in range(count):
-                left = term(values, i, *table_refs).astype(b_terms.dtype)
-                total += lax.dot_general(left, b_ref[i, :, k], (((1,), (1,)), ((), ())), preferred_element_type=dtype)
+                left, right = (x.astype(b_terms.dtype) for x in (term(values, i, *table_refs), b_ref[i, :, k]))
+                total += lax.dot_general(left, right, (((1,), (1,)), ((), ())), preferred_element_type=dtype)
             return total
 
         def add_run(j: jax.Array, total: jax.Array) -> jax.Array:
@@ -46,22 +53,24 @@ def sum_of_terms(
         out_ref[...] = lax.fori_loop(jnp.int32(0), jnp.int32(runs), add_run, zeros)
 
     stages = 2 if count * b_terms.itemsize * tile[1] <= 1536 else 1
-    return _call(kernel, a, b_terms.swapaxes(1, 2), tables, tile, DEPTH, dtype, stages, interpret)
+    return _call(kernel, a, b_terms.swapaxes(1, 2), tables, tile, DEPTH, dtype, stages, items, interpret)
 
 
 def sum_of_lookups(
-    a: jax.Array, b: jax.Array, product: Callable[..., jax.Array], table: jax.Array, interpret: bool
+    a: jax.Array, b: jax.Array, product: Callable[..., jax.Array], table: jax.Array, interpret: bool, items: int
 ) -> jax.Array:
     """The int32 sum over `k` of `product(a[:, k, None], b[k], table)`."""
     tile = _tile(len(a), 32), _tile(b.shape[1], 64)
 
     def kernel(a_ref: Any, b_ref: Any, table_ref: Any, out_ref: Any) -> None:
         def add(k: jax.Array, total: jax.Array) -> jax.Array:
-            return total + product(a_ref[:, k][:, None], b_ref[0, :, k][None, :], table_ref)
+            return total + product(
+                a_ref[:, k].astype(a.dtype)[:, None], b_ref[0, :, k].astype(b.dtype)[None], table_ref
+            )
 
         out_ref[...] = lax.fori_loop(jnp.int32(0), jnp.int32(len(b)), add, jnp.zeros(tile, jnp.int32))
 
-    return _call(kernel, a, b.T[None], [table], tile, 1, jnp.int32, 1, interpret)
+    return _call(kernel, a, b.T[None], [table], tile, 1, jnp.int32, 1, items, interpret)
 
 
 def _tile(size: int, largest: int) -> int:
@@ -77,12 +86,12 @@ def _call(
     depth_tile: int,
     dtype: Any,
     stages: int,
+    items: int,
     interpret: bool,
 ) -> jax.Array:
     """Runs `kernel` on each tile of the product of `a` `(row, K)` and `b` `(term, column, K)`."""
-    rows, (count, columns, depth) = len(a), b.shape
-    a = jnp.pad(a, [(0, -rows % tile[0]), (0, -depth % depth_tile)])
-    b = jnp.pad(b, [(0, 0), (0, -columns % tile[1]), (0, -depth % depth_tile)])
+    rows, (count, columns, _) = len(a), b.shape
+    a, b = (reachable(padded(x, side, depth_tile), items) for x, side in zip((a, b), tile, strict=True))
     return pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((len(a), b.shape[1]), dtype),

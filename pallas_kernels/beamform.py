@@ -14,6 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from ._operands import padded, reachable
+
 _MOST_STEPS = 128  # Samples that one float32 sum runs over, which bounds its rounding error.
 _PROGRAMS = 1024  # Enough to fill a GPU.
 _KEPT_CHUNKS = 3  # Weights of so few chunks are read once, ahead of the loop.
@@ -42,40 +44,26 @@ def _tile(integer: bool, beams: int, length: int, detector: str, interpret: bool
     return Tile(16, 64, 32, precision, True, stages=2)
 
 
-def _reachable(x: jax.Array, items: int) -> jax.Array:
-    """Triton's offsets are 32 bits wide up to 4 GiB, and signed, so large int8 arrays travel as int16."""
-    if x.dtype != jnp.int8 or items * x.size <= 1 << 31:
-        return x
-    return lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 2), jnp.int16)
-
-
-def _restored(x: jax.Array) -> jax.Array:
-    if x.dtype != jnp.int16:
-        return x
-    return jnp.stack([x.astype(jnp.int8), (x >> 8).astype(jnp.int8)], -1).reshape(len(x), -1)
-
-
 def _kernel(x: Any, w: Any, out: Any, *, detect: Detect, detector: str, integrate: int, parts: int, tile: Tile) -> None:
     """x is (sample, pol, k), w this tile's (row set, pol, beam, k), and out (term, beam, segment)."""
     terms, beams, segments = out.shape
-    x_chunk, w_chunk = (tile.chunk // 2 if v.dtype == jnp.int16 else tile.chunk for v in (x, w))
-    integer, pols, chunks = x.dtype != jnp.float32, max(x.shape[1], w.shape[1]), x.shape[2] // x_chunk
+    integer, pols, chunks = x.dtype != jnp.float32, max(x.shape[1], w.shape[1]), x.shape[2] // tile.chunk
     beam = pl.program_id(0) * tile.beams + lax.iota(jnp.int32, tile.beams)
     segment = pl.program_id(1) * tile.segments + lax.iota(jnp.int32, tile.segments)
     shape = (tile.segments, tile.beams) if tile.segments_first else (tile.beams, tile.segments)
-    sum_type = jnp.int32 if integer else jnp.float32
+    dtype, sum_type = (jnp.int8, jnp.int32) if integer else (jnp.float32, jnp.float32)
 
     def samples_of(step: jax.Array, pol: int, chunk: jax.Array | int) -> jax.Array:
         within = (step * parts + segment % parts)[:, None]
-        k = chunk * x_chunk + lax.iota(jnp.int32, x_chunk)[None]
+        k = chunk * tile.chunk + lax.iota(jnp.int32, tile.chunk)[None]
         view = x.at[segment[:, None] // parts * integrate + within, pol, k]
         if segments % tile.segments == 0 and integrate % parts == 0:
-            return _restored(view[...])
+            return view[...].astype(dtype)
         inside = (segment[:, None] < segments) & (within < integrate)
-        return _restored(triton.load(view, mask=jnp.broadcast_to(inside, view.shape), other=0))
+        return triton.load(view, mask=jnp.broadcast_to(inside, view.shape), other=0).astype(dtype)
 
     def rows_of(row_set: int, pol: jax.Array | int, chunk: jax.Array | int) -> jax.Array:
-        return _restored(w[row_set, pol % w.shape[1], :, pl.ds(chunk * w_chunk, w_chunk)])
+        return w[row_set, pol % w.shape[1], :, pl.ds(chunk * tile.chunk, tile.chunk)].astype(dtype)
 
     def add_pols(sums: list[jax.Array], together: Sequence[int], sets: int) -> list[jax.Array]:
         """Adds the terms of pols that are detected together, over all samples."""
@@ -140,10 +128,6 @@ def _row_sets(weights: jax.Array) -> jax.Array:
     return jnp.stack([_reals(*pair) for pair in sets]).swapaxes(1, 2)
 
 
-def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])
-
-
 def beamform(
     items: int,
     voltages: jax.Array,
@@ -162,7 +146,7 @@ def beamform(
     wanted = pl.cdiv(max(_PROGRAMS // (items * pl.cdiv(beams, tile.beams)), 1) * tile.segments, windows)
     parts = max(pl.cdiv(integrate, _MOST_STEPS), min(wanted, pl.cdiv(integrate, 8)))
     terms = {"voltage": 2 * max(x.shape[1], weights.shape[1]), "power": 1, "coherency": 4}[detector]
-    sets = _reachable(_padded(_padded(_row_sets(weights), 2, tile.beams), 3, tile.chunk), items)
+    sets = reachable(padded(_row_sets(weights), tile.beams, tile.chunk), items)
     sums = pl.pallas_call(
         functools.partial(_kernel, detect=detect, detector=detector, integrate=integrate, parts=parts, tile=tile),
         jax.ShapeDtypeStruct((terms, beams, windows * parts), jnp.float32),
@@ -174,7 +158,7 @@ def beamform(
         compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         interpret=interpret,
         name="jaxdsp_beamform_pallas",
-    )(_reachable(_padded(x, 2, tile.chunk), items), sets)
+    )(reachable(padded(x, tile.chunk), items), sets)
     if detector == "voltage":
         return jnp.stack([lax.complex(sums[i], sums[i + 1]) for i in range(0, terms, 2)], -1)
     sums = sums.reshape(terms, beams, windows, parts).sum(-1) / (integrate if average else 1)

@@ -9,6 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from ._operands import padded, reachable
+
 FEW_ROWS = 32
 
 
@@ -16,7 +18,7 @@ def count_sums(a: jax.Array, b: jax.Array, used: np.ndarray, *, interpret: bool)
     """int32 (row, column) from words `a` (row, word) and `b` (word, column), over the bits of `used` (word,)."""
     rows, depth, columns = _block(len(a), 1, 16), _block(len(b), 1, 16), 32
     length = int(np.bitwise_count(used).sum())
-    a_blocks, b_blocks = _padded(a & used[None], rows, depth), _padded(b & used[:, None], depth, columns)
+    a_blocks, b_blocks = padded(a & used[None], rows, depth), padded(b & used[:, None], depth, columns)
 
     def kernel(a: Any, b: Any, out: Any) -> None:
         def add_words(i: jax.Array, differing: jax.Array) -> jax.Array:
@@ -44,16 +46,14 @@ def count_sums(a: jax.Array, b: jax.Array, used: np.ndarray, *, interpret: bool)
 def multiply_signs(a: jax.Array, b: jax.Array, *, items: int, interpret: bool) -> jax.Array:
     """int32 `a @ b.T` for int8 `a` (row, sign) and `b` (column, sign). Padding is 0, and adds nothing."""
     rows, depth, columns = _block(len(a), 16, 128), _block(a.shape[1], 32, 128), _block(len(b), 16, 128)
-    a_blocks, b_blocks = _padded(a, rows, depth), _padded(b, columns, depth)
+    a_blocks, b_blocks = padded(a, rows, depth), padded(b, columns, depth)
     length, across = a_blocks.shape[1], len(b_blocks) // columns
-    if (size := items * max(a_blocks.size, b_blocks.size)) > 2**31:  # Triton's offsets would wrap.
-        raise ValueError(f"implementation='pallas' takes at most 2^31 unpacked signs an operand, but got {size}")
 
     def kernel(a: Any, b: Any, out: Any) -> None:
         def add_slice(i: jax.Array, sums: jax.Array) -> jax.Array:
             signs = pl.ds(i * depth, depth)
-            along = (((1,), (1,)), ((), ()))
-            return sums + lax.dot_general(a[:, signs], b[:, signs], along, preferred_element_type=jnp.int32)
+            left, right = (ref[:, signs].astype(jnp.int8) for ref in (a, b))
+            return sums + lax.dot_general(left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32)
 
         out[...] = lax.fori_loop(0, length // depth, add_slice, jnp.zeros((rows, columns), jnp.int32))
 
@@ -68,12 +68,8 @@ def multiply_signs(a: jax.Array, b: jax.Array, *, items: int, interpret: bool) -
         out_specs=pl.BlockSpec((rows, columns), lambda i: (i // across, i % across)),
         compiler_params=triton.CompilerParams(num_warps=8, num_stages=3),
         interpret=interpret,
-    )(a_blocks, b_blocks)[: len(a), : len(b)]
+    )(reachable(a_blocks, items), reachable(b_blocks, items))[: len(a), : len(b)]
 
 
 def _block(size: int, least: int, most: int) -> int:
     return min(most, max(least, pl.next_power_of_2(size)))
-
-
-def _padded(x: jax.Array, *multiples: int) -> jax.Array:
-    return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])

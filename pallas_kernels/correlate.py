@@ -12,6 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from ._operands import reachable, reachable_dtype
+
 _DEPTH = 128  # Samples in each product.
 _MAX_SPAN = 511 * _DEPTH  # Two sums over this many samples still fit int32 when they are added.
 
@@ -27,24 +29,19 @@ def _inside(first: tuple[Any, Any], tile: tuple[int, int], shape: tuple[int, ...
 def _load(ref: Any, first: tuple[Any, Any], tile: tuple[int, int]) -> jax.Array:
     mask = _inside(first, tile, ref.shape)
     view = ref.at[pl.ds(first[0], tile[0]), pl.ds(first[1], tile[1])]
-    return triton.load(view, mask=mask, other=None if mask is None else 0)
+    return triton.load(view, mask=mask, other=None if mask is None else 0).astype(jnp.int8)
 
 
 def _store(ref: Any, first: tuple[Any, Any], values: jax.Array) -> None:
     view = ref.at[pl.ds(first[0], values.shape[0]), pl.ds(first[1], values.shape[1])]
-    triton.store(view, values, mask=_inside(first, values.shape, ref.shape))  # type: ignore[arg-type]
-
-
-def _reachable(length: int, others: int) -> int:
-    """A time axis's padded length. Triton's offsets are signed and, in arrays of up to 4 GiB, 32 bits wide."""
-    return 2 * length if 2**31 < length * others <= 2**32 else length
+    triton.store(view, values.astype(ref.dtype), mask=_inside(first, values.shape, ref.shape))  # type: ignore[arg-type]
 
 
 def _transposed(x: jax.Array, width: int, items: int, interpret: bool) -> jax.Array:
     """`x.T`, padded with zeros to whole tiles."""
     height = min(max(pl.next_power_of_2(len(x)), _DEPTH), _DEPTH * 128 // width)
     down, across = pl.cdiv(len(x), height), pl.cdiv(x.shape[1], width)
-    x = jnp.pad(x, ((0, _reachable(len(x), items * x.shape[1]) - len(x)), (0, 0)))
+    shape = across * width, down * height
 
     def kernel(source: Any, result: Any) -> None:
         time, column = pl.program_id(0) // across * height, pl.program_id(0) % across * width
@@ -52,11 +49,11 @@ def _transposed(x: jax.Array, width: int, items: int, interpret: bool) -> jax.Ar
 
     return pl.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct((across * width, _reachable(down * height, items * across * width)), x.dtype),
+        jax.ShapeDtypeStruct(shape, reachable_dtype(x.dtype, items * shape[0] * shape[1])),
         grid=(down * across,),
         compiler_params=triton.CompilerParams(num_warps=4),
         interpret=interpret,
-    )(x)
+    )(reachable(x, items))
 
 
 def gram(x: jax.Array, items: int, interpret: bool) -> jax.Array:
