@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from . import Gpu, Kernel, TensorMap, binary_mma, ceil_div, launch
-from .binary_problem import Product
+from .binary_problem import Product, kernel_operands
 
 
 def tensor_cores(
@@ -28,11 +28,7 @@ def simt(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, *th
     constants = {"WARPS": warps, "WARP_ROWS": warp_rows, "LANE_COLUMNS": lane_columns, "STEP": step}
     blocks = product.tiles(warps * warp_rows, 32 * lane_columns)
     kernel = Kernel("binary_simt.cu", product.constants | constants, blocks, 32 * warps)
-    return launch(gpu, kernel, _operands(a, b, *thresholds), product.result)
-
-
-def _operands(a: jax.Array, b: jax.Array, thresholds: jax.Array | None = None) -> list[jax.Array]:
-    return [a, b, b if thresholds is None else thresholds]  # A kernel that needs no thresholds does not read them.
+    return launch(gpu, kernel, kernel_operands(a, b, *thresholds), product.result)
 
 
 def _suits_direct(gpu: Gpu, items: int, product: Product) -> bool:
@@ -64,7 +60,7 @@ def _direct(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, 
     warps = min(16 // patches, ceil_div(product.words, 16))
     constants = product.constants | {"PATCHES_DOWN": patches, "WARPS": warps}
     kernel = Kernel("binary_direct.cu", constants, product.tiles(16 * patches, 32), 32 * warps)
-    return launch(gpu, kernel, _operands(a, b, *thresholds), product.result)
+    return launch(gpu, kernel, kernel_operands(a, b, *thresholds), product.result)
 
 
 def _wgmma(gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array) -> jax.Array:
@@ -102,5 +98,5 @@ def _prepare(gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds
         jax.ShapeDtypeStruct((columns,), jnp.int32),
         jax.ShapeDtypeStruct((rows if copy_rows else 1, stride), jnp.uint32),
     )
-    *prepared, aligned = launch(gpu, kernel, _operands(a, b, *thresholds), results)
+    *prepared, aligned = launch(gpu, kernel, kernel_operands(a, b, *thresholds), results)
     return aligned if copy_rows else a, *prepared

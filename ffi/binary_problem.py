@@ -95,3 +95,7 @@ class Product:
 
     def tiles(self, rows: int, columns: int) -> int:
         return ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
+
+
+def kernel_operands(a: jax.Array, b: jax.Array, thresholds: jax.Array | None = None) -> list[jax.Array]:
+    return [a, b, b if thresholds is None else thresholds]  # A kernel that needs no thresholds does not read them.

@@ -28,6 +28,7 @@ from ._convolution import Geometry, Padding, PerAxis
 from ._operation import FASTEST_FIRST, Implementation, Operation, Site
 from ._signs import Surrogate, check_words, signed_numbers, unpack_signs
 from .ffi import binary as kernels
+from .ffi import binary_groups
 from .ffi.binary_problem import Axis, Product
 
 
@@ -195,6 +196,10 @@ def _by_groups(
     if groups == 1:
         y = product(result_dtype(x, *thresholds), words[..., 0, :], matrices[0], *thresholds)
         return y.reshape(len(x), *geometry.output_size, y.shape[-1])
+    if thresholds and features % (32 * groups) == 0:  # Each group fills whole words of the result.
+        limits = thresholds[0].reshape(groups, features // groups)
+        y = jax.vmap(functools.partial(product, jnp.uint32), (3, 0, 0), 1)(words, matrices, limits)
+        return y.reshape(len(x), *geometry.output_size, features // 32)
     sums = jax.vmap(functools.partial(product, jnp.int32), (3, 0), 1)(words, matrices)
     return finish(sums.reshape(len(x), *geometry.output_size, features), x, *thresholds)
 
@@ -236,7 +241,14 @@ def _cuda(
         plan = Product(len(words) * y.output * x.output, matrix.shape[1], length, dtype, y, x, pad_value)
         return multiply(site.gpu, site.items * geometry.groups, plan, words, matrix, *thresholds)
 
-    return _by_groups(product, site, *operands, geometry=geometry, length=length)
+    if not binary_groups.fits(g.taps, g.groups * length, g.groups):
+        return _by_groups(product, site, *operands, geometry=geometry, length=length)
+    images, kernel, *thresholds = operands
+    dtype = result_dtype(images, *thresholds)
+    plan = Product(len(images) * y.output * x.output, kernel.shape[-1], g.groups * length, dtype, y, x, pad_value)
+    words = as_words(images, -1, site), as_words(kernel, -2, site)
+    result = binary_groups.convolve(site.gpu, site.items, plan, g.groups, *words, *thresholds)
+    return result.reshape(len(images), *g.output_size, result.shape[-1])
 
 
 def _pallas(
@@ -254,7 +266,8 @@ def _pallas(
 def _prefer(
     site: Site, x: Any, kernel: Any, *thresholds: Any, geometry: Geometry, length: int, **_: Any
 ) -> Sequence[str]:
-    return ("reference",) if _has_narrow_groups(kernel, geometry, length) else FASTEST_FIRST
+    has_kernel = binary_groups.fits(geometry.taps, geometry.groups * length, geometry.groups)
+    return ("reference",) if _has_narrow_groups(kernel, geometry, length) and not has_kernel else FASTEST_FIRST
 
 
 CONV = Operation(

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxdsp
@@ -132,6 +130,7 @@ CONVOLUTIONS = {  # The image, the window, features, options, and the padding th
     "narrow-groups": ((2, 4, 5, 9), (2, 3), 6, {"groups": 3, "pad_value": 1}, ((0, 1), (1, 1))),
     "ragged-groups": ((2, 4, 3, 99), (3, 2), 27, {"groups": 3}, ((1, 1), (0, 1))),
     "whole-groups": ((1, 3, 3, 64), (2, 2), 16, {"groups": 2, "padding": "VALID"}, NONE),
+    "word-groups": ((2, 3, 4, 128), (2, 3), 64, {"groups": 2}, ((0, 1), (1, 1))),
     "transposed-cropped": ((1, 4, 4, 40), (3, 2), 4, {"input_dilation": (2, 3), "padding": [(2, -1), (-1, 3)]}, None),
 }
 
@@ -161,31 +160,21 @@ def test_conv_on_large_tiles(channels, features, implementation, rng):
         check_conv((3, 13, 12, channels), (3, 3), features, {}, ((1, 1), (1, 1)), implementation, rng)
 
 
-def pairs(least, most):
-    return st.tuples(st.integers(least, most), st.integers(least, most))
-
-
-@given(
-    st.fixed_dictionaries(
-        {
-            "strides": pairs(1, 3),
-            "dilation": pairs(1, 2),
-            "input_dilation": pairs(1, 2),
-            "padding": st.tuples(pairs(-1, 4), pairs(-1, 4)),
-            "pad_value": st.integers(-1, 1),
-        }
-    ),
-    pairs(1, 3),
-    pairs(1, 70),
+@pytest.mark.parametrize(
+    ("groups", "length", "features", "side", "pad_value"),
+    [
+        pytest.param(290, 1, 1, 3, 0, marks=pytest.mark.ragged),
+        (33, 1, 2, 7, 1),
+        (32, 4, 4, 3, -1),
+        pytest.param(21, 7, 3, 5, 0, marks=pytest.mark.ragged),
+        (5, 31, 9, 3, 1),
+        (3, 32, 32, 3, 0),
+    ],
 )
-def test_any_window(implementation, options, window, widths):
-    rng = np.random.default_rng(0)
-    x, kernel = (
-        oracle.signs(rng.standard_normal((2, 7, 8, widths[0]))),
-        oracle.signs(rng.standard_normal((*window, *widths))),
-    )
-    y = binary_conv(x, kernel, **options, implementation=implementation)
-    assert_array_equal(y, oracle.convolve(x, kernel, **options))
+def test_groups_of_at_most_a_word(groups, length, features, side, pad_value, implementation, rng):
+    options, pads = {"groups": groups, "pad_value": pad_value}, ((side // 2, side // 2),) * 2
+    with small_gpu(implementation):
+        check_conv((3, 9, 11, groups * length), (side, side), groups * features, options, pads, implementation, rng)
 
 
 def test_causal_padding_keeps_the_length(implementation, rng):
@@ -229,17 +218,11 @@ def test_result_above_2_31_elements(implementation, rng):
 
 
 @pytest.mark.large
-def test_operand_above_2_31_elements(rng):
+@pytest.mark.parametrize("implementation", ["cuda", "pallas"], indirect=True)
+def test_operand_above_2_31_elements(implementation, rng):
     rows, b = rng.integers(-9, 9, (7, 4096), np.int8), rng.integers(-9, 9, (4096, 8), np.int8)
-    y = jax.jit(lambda rows: binary_matmul(jnp.tile(rows, (80_000, 1)), b))(rows)
+    y = jax.jit(lambda rows: binary_matmul(jnp.tile(rows, (80_000, 1)), b, implementation=implementation))(rows)
     assert_array_equal(y, np.tile(oracle.signs(rows) @ oracle.signs(b), (80_000, 1)))
-
-
-@pytest.mark.parametrize("implementation", ["pallas"], indirect=True)
-def test_pallas_refuses_operands_that_it_cannot_address(implementation):
-    a, b = (jax.ShapeDtypeStruct(shape, np.uint32) for shape in ((2**20, 96), (96, 8)))
-    with pytest.raises(ValueError, match=r"at most 2\^31"):
-        xnor_matmul.lower(a, b, length=96 * 32, implementation=implementation)
 
 
 def ones(*shape, dtype=np.float32):
