@@ -1,7 +1,5 @@
 """Beamformers with a complex64 operand, and their gradients, against NumPy in float64."""
 
-import hypothesis
-import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +7,8 @@ import pytest
 
 import jaxdsp
 from operations.beamform import TOLERANCE, beams
-from operations.beamform_float import detected, function, operand
-from support import as_complex, assert_close, complex64
+from operations.beamform_float import cotangents, detected, function, operand
+from support import assert_close, complex64
 
 F, I8 = "complex64", "int8"
 
@@ -57,19 +55,6 @@ def averaging_even_windows(case, implementation):
     return function(*case[:2], implementation=implementation, average=True), case[1]
 
 
-def cotangents(detector, integrate, x, w, cotangent):
-    """Those of the voltages and the weights: the chain rule through the beams, written out in complex128."""
-    y, c = beams(x, w), np.repeat(cotangent, integrate, axis=2)
-    if detector == "power":
-        c = 2 * c[..., None] * y.conj()
-    elif detector == "coherency":
-        cross = c[..., 2] - 1j * c[..., 3]
-        c = 2 * c[..., :2] * y.conj() + np.stack([cross, cross.conj()], -1) * y[..., ::-1].conj()
-    x, w = as_complex(x), as_complex(w)
-    per_pol = np.einsum("fbtp,fbpa->ftpa", c, w), np.einsum("fbtp,ftpa->fbpa", c, x)
-    return [g.sum(2, keepdims=True) if z.shape[2] == 1 else g for g, z in zip(per_pol, (x, w), strict=True)]
-
-
 @cases
 def test_sizes_and_windows(case, implementation, rng):
     x, w = operands(rng, case)
@@ -91,20 +76,6 @@ def test_gradients(case, implementation, rng):
     for primal, got, wanted in zip((x, w), pulled, expected, strict=True):
         if primal.dtype != np.int8:
             assert_close(got, wanted / divisor, 2 * TOLERANCE)
-
-
-@hypothesis.given(
-    detector=st.sampled_from(["power", "coherency"]),
-    dtypes=st.sampled_from([(F, F), (I8, F), (F, I8)]),
-    pols=st.sampled_from([(1, 2), (2, 2), (2, 1)]),
-    sizes=st.tuples(st.integers(1, 90), st.integers(1, 20), st.integers(1, 80), st.integers(1, 150)),
-)
-@pytest.mark.gpu
-def test_any_shape_by_default(detector, dtypes, pols, sizes):
-    integrate, windows, count, antennas = sizes
-    case = (detector, integrate, dtypes[0], integrate * windows, pols[0], dtypes[1], count, pols[1], antennas)
-    x, w = operands(np.random.default_rng(sizes), case)
-    assert_close(function(detector, integrate)(x, w), detected(detector, integrate, x, w), TOLERANCE)
 
 
 def test_antennas_of_very_different_levels(implementation, rng):

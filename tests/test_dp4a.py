@@ -1,7 +1,5 @@
-import hypothesis
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import jaxdsp
 from operations.correlate import dot_fours
@@ -9,11 +7,8 @@ from support import assert_close, int8
 
 
 @pytest.mark.ragged
-@hypothesis.given(rows=st.integers(1, 9), groups=st.integers(1, 3000))
-@hypothesis.example(rows=2, groups=2048)
-@hypothesis.example(rows=700, groups=2)
-@hypothesis.example(rows=2, groups=0)
-def test_random_sizes(implementation, rng, rows, groups):
+@pytest.mark.parametrize(("rows", "groups"), [(1, 1), (3, 2999), (2, 2048), (700, 2), (2, 0)])
+def test_any_size(implementation, rng, rows, groups):
     a, b = int8(rng, rows, 4 * groups), int8(rng, 4 * groups)
     assert_close(jaxdsp.dp4a(a, b, implementation=implementation), dot_fours(a, b))
 

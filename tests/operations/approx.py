@@ -4,7 +4,7 @@ import approx_oracle as oracle
 import numpy as np
 
 import jaxdsp
-from operations import ALL, Entry, KernelCall
+from operations import ALL, Entry, KernelCall, pick, size, window
 
 SHORT = jaxdsp.Truncated(8, 4)
 MATRICES = (5, 19), (19, 7)
@@ -101,3 +101,41 @@ KERNEL_CALLS = [
         (((128, 32, 32, 64), np.float32), ((3, 3, 64, 128), np.float32)),
     ),
 ]
+
+
+def draw_product(name, rng, function, expected, shapes, implementations=ALL, **options):
+    bits = int(rng.integers(1, 25))
+    truncated = bits, int(rng.integers(0, min(2 * bits - 1, 13)))
+    which = pick(rng, (8, 4), truncated, truncated, "low", "offset", "medium", "random", "random-unsigned")
+    return Entry(
+        f"{name} {which} {shapes} {options}",
+        bound(function, which, **options),
+        lambda rng: oracle.operands(oracle.multiplier(which), *shapes, seed=rng),
+        bound(expected, which, **options),
+        tolerance=0 if expected is oracle.products else 2e-6,
+        implementations=implementations,
+    )
+
+
+def draw_multiply(rng):
+    def multiply(a, b, multiplier, implementation):
+        return jaxdsp.approx_multiply(a, b, multiplier)
+
+    rows, columns = size(rng, 100), size(rng, 100)
+    shapes = (rows, columns), pick(rng, (rows, columns), (rows, 1), (columns,))
+    return draw_product("approx_multiply", rng, multiply, oracle.products, shapes, ("reference",))
+
+
+def draw_matmul(rng):
+    m, k, n = (size(rng, most) for most in pick(rng, (300, 70, 140), (20, 2100, 40), (1100, 40, 20), (8, 200, 600)))
+    return draw_product("approx_matmul", rng, jaxdsp.approx_matmul, oracle.matmul, ((m, k), (k, n)))
+
+
+def draw_conv(rng):
+    (image, taps, options), groups = window(rng, padding=0), pick(rng, 1, 1, 1, 2, 3, 24)
+    channels, features = (size(rng, 70 // groups) for _ in range(2))
+    shapes = (size(rng, 3), *image, groups * channels), (*taps, channels, groups * features)
+    return draw_product("approx_conv", rng, jaxdsp.approx_conv, oracle.conv, shapes, groups=groups, **options)
+
+
+DRAWS = [draw_multiply, draw_matmul, draw_matmul, draw_conv]

@@ -75,6 +75,7 @@ def call(function, antennas, beams, implementation="cuda", **options):
 KERNEL_CALLS = [
     call(jaxdsp.beamform_power, 64, 1024, integrate=16),
     call(jaxdsp.beamform_power, 301, 1000, integrate=51200),
+    call(jaxdsp.beamform_coherency, 1024, 256, integrate=16),
     call(jaxdsp.beamform_coherency, 61, 1000, integrate=16),
     call(jaxdsp.beamform, 64, 32),
     call(jaxdsp.beamform_power, 64, 32, "cuda_simt", integrate=16),

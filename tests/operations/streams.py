@@ -5,7 +5,7 @@ import numpy as np
 from channelize_oracle import random_samples, spectra
 
 import jaxdsp
-from operations import Entry, KernelCall
+from operations import Entry, KernelCall, pick, size
 from operations.correlate import visibilities
 from support import as_complex, int8
 
@@ -57,3 +57,36 @@ KERNEL_CALLS = [
     ),
     KernelCall("channelize-1000", channelize, (((100_000, 2, 21, 2), np.int8), ((4, 1000), np.float32))),
 ]
+
+
+def draw_channelize(rng):
+    real, dtype = pick(rng, (True, "int8"), (True, "int16"), (True, "float32"), (False, "int8"), (False, "complex64"))
+    frame = pick(rng, 2 ** int(rng.integers(13)), 2 ** int(rng.integers(5, 13)), size(rng, 1500)) * (1 + real)
+    count, times, paths = size(rng, 16), size(rng, 40), (pick(rng, 1, 2), size(rng, min(40, 16384 // frame)))
+    most = pick(rng, 0, size(rng, frame))
+    options = {
+        "real": real,
+        "max_delay": most,
+        "delays": rng.uniform(-most, most, paths),
+        "phases": rng.uniform(-3, 3, paths),
+    }
+    shape = (times + count - 1) * frame + most + int(rng.integers(frame)), *paths
+    return Entry(
+        f"channelize {dtype} {shape} {real=} taps {count, frame} delays to {most}",
+        functools.partial(channelize, **options),
+        lambda rng: (random_samples(rng, shape, dtype, real), rng.standard_normal((count, frame), np.float32)),
+        lambda samples, taps: spectra(samples, taps, **options)[0],
+        tolerance=1e-6,
+        implementations=("reference", "cuda"),
+    )
+
+
+def draw_accumulate(rng):
+    samples, antennas = (size(rng, most) for most in pick(rng, (1000, 70), (70_000, 3)))
+    shape = samples, pick(rng, 1, 2), antennas
+    return Entry(
+        f"accumulate {shape}", accumulate, lambda rng: (int8(rng, *shape, 2), rng.random(shape) < 0.8), flagged_sums
+    )
+
+
+DRAWS = [draw_channelize, draw_channelize, draw_accumulate]
