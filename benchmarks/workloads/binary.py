@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,49 +42,74 @@ def xnor(name: str, m: int, k: int, n: int, **fields: Any) -> Workload:
     )
 
 
-def signs(name: str, m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> Workload:
+def signs(
+    name: str, m: int, k: int, n: int, dtype: Any = jnp.bfloat16, batch: tuple[int, ...] = (), **fields: Any
+) -> Workload:
     return Workload(
         name,
-        f"M, K, N = {m:,}, {k:,}, {n:,}, from {jnp.dtype(dtype)}",
+        f"{''.join(f'{size} x ' for size in batch)}M, K, N = {m:,}, {k:,}, {n:,}, from {jnp.dtype(dtype)}",
         jaxdsp.binary_matmul,
-        lambda shrink: [random(0, (max(1, m // shrink), k), dtype), random(1, (k, n), dtype)],
+        lambda shrink: [random(0, (*batch, max(1, m // shrink), k), dtype), random(1, (*batch, k, n), dtype)],
         xla=lambda a, b: jnp.matmul(
             *(jaxdsp.sign(x).astype(jnp.bfloat16) for x in (a, b)), preferred_element_type="f4"
         ),
-        numpy=lambda a, b: with_blas(len(a), k, n),
-        work={"bit": 2 * m * k * n},
+        numpy=lambda a, b: with_blas(a.size // k, k, n),
+        work={"bit": 2 * math.prod(batch) * m * k * n},
         **fields,
     )
 
 
-def bfloat16_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-
-
-def conv(name: str, images: int, side: int, channels: int, *, frozen: bool, **fields: Any) -> Workload:
+def conv(
+    name: str,
+    images: int,
+    size: tuple[int, ...],
+    channels: int,
+    features: int | None = None,
+    *,
+    frozen: bool,
+    window: int = 3,
+    stride: int = 1,
+    groups: int = 1,
+    **fields: Any,
+) -> Workload:
     """A frozen convolution goes from packed signs to packed signs. XLA does the bfloat16 convolution alone."""
+    features, rank, options = features or channels, len(size), {"strides": stride, "groups": groups}
+    taps = (window,) * rank
 
     def operands(shrink: int) -> list[jax.Array]:
-        x = random(0, (max(1, images // shrink), side, side, channels), jnp.bfloat16)
-        kernel = random(1, (3, 3, channels, channels), jnp.bfloat16)
+        x = random(0, (max(1, images // shrink), *size, channels), jnp.bfloat16)
+        kernel = random(1, (*taps, channels // groups, features), jnp.bfloat16)
         if not frozen:
             return [x, kernel]
-        return [jaxdsp.pack_signs(x), jaxdsp.pack_signs(kernel, -2), random(2, (channels,), jnp.int8).astype(jnp.int32)]
+        return [jaxdsp.pack_signs(x), jaxdsp.pack_signs(kernel, -2), random(2, (features,), jnp.int8).astype(jnp.int32)]
 
-    def packed(x: jax.Array, kernel: jax.Array, thresholds: jax.Array, implementation: Any) -> jax.Array:
-        return jaxdsp.xnor_conv(x, kernel, channels=channels, thresholds=thresholds, implementation=implementation)
+    def packed(x: jax.Array, kernel: jax.Array, thresholds: jax.Array, **options: Any) -> jax.Array:
+        return jaxdsp.xnor_conv(x, kernel, channels=channels, thresholds=thresholds, **options)
 
     def unpacked(x: jax.Array, kernel: jax.Array, _: jax.Array) -> list[jax.Array]:
-        return [jaxdsp.unpack_signs(words, channels, axis, jnp.bfloat16) for words, axis in ((x, -1), (kernel, -2))]
+        unpack = functools.partial(jaxdsp.unpack_signs, dtype=jnp.bfloat16)
+        return [unpack(x, channels), unpack(kernel, channels // groups, -2)]
 
+    def in_bfloat16(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        axes = tuple(layout.replace("HW", "HW"[-rank:]) for layout in ("NHWC", "HWIO", "NHWC"))
+        return jax.lax.conv_general_dilated(x, kernel, (stride,) * rank, "SAME", None, None, axes, groups)  # type: ignore[arg-type]
+
+    words = [
+        " x ".join(map(str, taps)) if rank > 1 else f"{window} taps",
+        *[f"stride {stride}"] * (stride > 1),
+        f"{channels}{f' to {features}' * (features != channels)} channels{f' in {groups} groups' * (groups > 1)}",
+        " x ".join(f"{n:,}" for n in (images, *size)),
+        "packed in and out" if frozen else "from bfloat16",
+    ]
+    pixels = images * math.prod(-(-n // stride) for n in size)
     return Workload(
         name,
-        f"3 x 3, {channels} channels, {images} x {side} x {side}, {'packed in and out' if frozen else 'from bfloat16'}",
-        packed if frozen else jaxdsp.binary_conv,
+        ", ".join(words),
+        functools.partial(packed if frozen else jaxdsp.binary_conv, **options),  # type: ignore[arg-type]
         operands,
-        xla=bfloat16_conv,
+        xla=in_bfloat16,
         xla_operands=unpacked if frozen else lambda *numbers: map(jaxdsp.sign, numbers),  # type: ignore[arg-type,return-value]
-        work={"bit": 2 * images * side**2 * 9 * channels**2},
+        work={"bit": 2 * pixels * window**rank * channels // groups * features},
         **fields,
     )
 
@@ -144,20 +170,30 @@ WORKLOADS = [
     ),
     signs("sign-8192", 8192, 8192, 8192, required=0.30, goal=0.20),
     *([perceptron(8192, 4096, 3)] if importlib.util.find_spec("flax") else []),
-    conv("frozen-conv", 64, 56, 256, frozen=True, implementations=("cuda_simt", "pallas")),
+    conv("frozen-conv", 64, (56, 56), 256, frozen=True, implementations=("cuda_simt", "pallas")),
     xnor("xnor-15-ragged", 15, 8161, 8191, neighbour="xnor-16", **SWEEP),
     xnor("xnor-4093-ragged", 4093, 4063, 4091, neighbour="xnor-4096", **SWEEP),
     xnor("xnor-8191-ragged", 8192, 8191, 8192, neighbour="xnor-8192", **SWEEP),
     xnor("xnor-8159-ragged", 8190, 8159, 8189, neighbour="xnor-8192", **SWEEP),
     signs("sign-8191-ragged", 8191, 8191, 8191, neighbour="sign-8192", **SWEEP),
-    conv("frozen-conv-ragged", 63, 55, 250, frozen=True, neighbour="frozen-conv", **SWEEP),
+    conv("frozen-conv-ragged", 63, (55, 55), 250, frozen=True, neighbour="frozen-conv", **SWEEP),
     xnor("xnor-1", 1, 4096, 4096, **SWEEP),
     xnor("xnor-256", 256, 8192, 8192, **SWEEP),
     xnor("xnor-1024", 1024, 1024, 1024, **SWEEP),
     xnor("xnor-narrow", 65536, 1024, 10, **SWEEP),
     xnor("xnor-long", 256, 1_048_576, 256, **SWEEP),
     signs("sign-float32", 1024, 4096, 4096, jnp.float32, **SWEEP),
-    conv("sign-conv", 64, 56, 256, frozen=False, **SWEEP),
-    conv("frozen-conv-64", 128, 32, 64, frozen=True, **SWEEP),
-    conv("frozen-conv-small", 1, 14, 512, frozen=True, **SWEEP),
+    conv("sign-conv", 64, (56, 56), 256, frozen=False, **SWEEP),
+    conv("frozen-conv-64", 128, (32, 32), 64, frozen=True, **SWEEP),
+    conv("frozen-conv-small", 1, (14, 14), 512, frozen=True, **SWEEP),
+    # Layers of BinaryNet's perceptron, BERT, ResNet-18, ReActNet, ResNeXt, MobileNet and a network for speech.
+    signs("sign-small", 256, 784, 256, jnp.float32, **SWEEP),
+    signs("sign-bert", 4096, 768, 3072, **SWEEP),
+    signs("sign-attention", 512, 64, 512, batch=(96,), **SWEEP),
+    conv("frozen-conv-7x7", 256, (7, 7), 512, frozen=True, **SWEEP),
+    conv("frozen-conv-stride", 64, (56, 56), 64, 128, frozen=True, stride=2, **SWEEP),
+    conv("frozen-conv-1x1", 64, (14, 14), 512, frozen=True, window=1, **SWEEP),
+    conv("frozen-conv-groups", 64, (14, 14), 1024, frozen=True, groups=32, **SWEEP),
+    conv("frozen-conv-depthwise", 64, (28, 28), 256, frozen=True, groups=256, **SWEEP),
+    conv("frozen-conv-1d", 32, (4000,), 256, frozen=True, window=9, **SWEEP),
 ]
