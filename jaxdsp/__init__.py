@@ -5,7 +5,8 @@ from ._approx import approx_conv, approx_matmul, approx_multiply
 from ._beamform import beamform, beamform_coherency, beamform_power, incoherent_power
 from ._binary_conv import binary_conv, xnor_conv
 from ._binary_matmul import binary_matmul, xnor_matmul
-from ._channelize import ChannelizerState, channelize, filter_taps
+from ._channelize import channelize, filter_taps
+from ._channelize_state import ChannelizerState
 from ._correlate import baselines, correlate
 from ._dp4a import dp4a
 from ._error_metrics import ErrorMetrics, error_map, error_metrics

@@ -1,6 +1,5 @@
 """The polyphase filter bank: streams of samples to channels."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -11,34 +10,15 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from numpy.typing import NDArray
 
+from . import _channelize_corrections as corrections
 from . import _channelize_reference as reference
+from . import _channelize_state as carried
 from . import _checks
+from ._channelize_state import ChannelizerState
 from ._operation import Implementation, Operation, Site
 from .ffi import channelize as kernels
 
 REAL_DTYPES = (jnp.int8, jnp.int16, jnp.float32, jnp.float64)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class ChannelizerState:
-    """What `channelize` carries from one stretch of a stream to the next.
-
-    Attributes:
-        tail: The samples that later spectra still need.
-        tail_valid: Which of them are valid, once a call has had `valid`.
-        lead: How many of them are padding from before the stream began.
-        spectra: uint32, the spectra so far. It wraps, as a hardware counter does.
-        clipped: uint32 `(..., pol, antenna)`, the int8 voltages so far that had a part clipped. It wraps too.
-        max_delay: The longest delay, in samples, that the tail has room for.
-    """
-
-    tail: jax.Array
-    tail_valid: jax.Array | None
-    lead: jax.Array
-    spectra: jax.Array
-    clipped: jax.Array
-    max_delay: int = dataclasses.field(metadata={"static": True})
 
 
 def filter_taps(taps: int, frame: int) -> NDArray[np.float32]:
@@ -102,7 +82,7 @@ def channelize(
         raise TypeError(f"state is a {type(state).__name__}, but must be None or the state from the last call")
     if dither is not None and not hasattr(dither, "dtype"):
         raise TypeError(f"dither is {dither!r}, but must be None or a key such as jax.random.key(0)")
-    max_delay, delay_parts = _split_delays(delays, max_delay, state)
+    max_delay, delay_parts = corrections.split_delays(delays, max_delay, state)
     named = {"phases": phases, "gains": gains, "valid": valid}
     results = _channelize(
         x,
@@ -117,31 +97,6 @@ def channelize(
         implementation=implementation,
     )
     return results if return_valid else results[:2]
-
-
-def _split_delays(delays: Any, max_delay: int | None, state: ChannelizerState | None) -> tuple[int, Any]:
-    """The bound on delays, and their whole and fractional parts. Concrete delays are split in float64."""
-    if max_delay is not None:
-        max_delay = _checks.integer("max_delay", max_delay, 0)
-    if state is not None:
-        if max_delay not in (None, state.max_delay):
-            raise ValueError(f"max_delay is {max_delay}, but must stay {state.max_delay}, as when the stream began")
-        max_delay = state.max_delay
-    if delays is None:
-        return max_delay or 0, None
-    traced = isinstance(delays, jax.core.Tracer)
-    if _checks.array("delays", delays).dtype.kind not in "iuf":
-        raise TypeError(f"delays has dtype {jnp.asarray(delays).dtype}, but must be real")
-    delays = delays.astype(float) if traced else np.asarray(delays, float)
-    whole = delays.round()
-    if not traced:
-        longest = float(np.abs(whole).max(initial=0))
-        if not longest <= (2**29 if max_delay is None else max_delay):
-            raise ValueError(f"delays reach {longest:g} samples, but must be within max_delay = {max_delay or 2**29}")
-        max_delay = int(longest) if max_delay is None else max_delay
-    elif max_delay is None:
-        raise ValueError("max_delay is None, but traced delays need this bound on their magnitude, in samples")
-    return max_delay, (jnp.asarray(whole).clip(-(2**30), 2**30).astype(jnp.int32), jnp.asarray(delays - whole))
 
 
 @functools.partial(jax.jit, static_argnames=("real", "max_delay", "dtype", "implementation"))
@@ -167,7 +122,7 @@ def _channelize(
         raise ValueError(f"dtype is {dtype}, but dither needs int8")
     count, frame = taps.shape
     channels, inputs = frame // 2 if real else frame, math.prod(paths)
-    state = _start(x, axis, max_delay) if state is None else _continued(state, x, axis)
+    state = carried.start(x, axis, max_delay) if state is None else carried.continued(state, x, axis)
     spectra = max(0, (state.tail.shape[axis] + length - 2 * max_delay) // frame - count + 1)
     rows, used = (*batch, spectra, *paths), spectra * frame
 
@@ -176,13 +131,13 @@ def _channelize(
     offsets = (max_delay + whole).clip(0, 2 * max_delay)[..., None, :, :]
     starts = frame * jax.lax.broadcasted_iota(jnp.int32, rows, axis).clip(max=max_delay // frame + 1) + offsets
     good = (abs(whole) <= max_delay)[..., None, :, :] & (starts >= state.lead)
-    mask = _joined_mask(state, valid, shape)
+    mask = carried.joined_mask(state, valid, shape)
     if valid is not None and jnp.issubdtype(x.dtype, jnp.inexact):
         x = jnp.where(_checks.mask("valid", valid, shape), x, 0)  # A flagged NaN would reach the gradients.
     if mask is not None and spectra:
-        good &= _clean_windows(mask, offsets if max_delay else None, spectra, count, frame)
+        good &= carried.clean_windows(mask, offsets if max_delay else None, spectra, count, frame)
 
-    factors = _factors(gains, phases, fraction, (*batch, channels, *paths), taps.dtype, real)
+    factors = corrections.factors(gains, phases, fraction, (*batch, channels, *paths), taps.dtype, real)
     seeds = jnp.zeros(rows, jnp.uint32)
     if dither is not None:  # Keyed by the spectrum's number, the noise does not depend on how the stream is cut.
         numbers = state.spectra + jnp.arange(spectra, dtype=jnp.uint32)
@@ -194,7 +149,7 @@ def _channelize(
 
     rank = x.ndim - axis - 1
     results = _filter_bank(
-        merged(_padded(state.tail, axis, 1)),
+        merged(carried.padded(state.tail, axis, 1)),
         merged(x),
         taps,
         offsets.reshape(*batch, inputs),
@@ -210,7 +165,7 @@ def _channelize(
     )
     voltages, clipped = results if quantized else (results, jnp.zeros_like(seeds))
     after = ChannelizerState(
-        tail=_rest(state.tail, x, used, axis),
+        tail=carried.rest(state.tail, x, used, axis),
         tail_valid=None if mask is None else mask[..., used:, :, :],
         lead=jnp.maximum(state.lead - min(used, max_delay), 0),
         spectra=state.spectra + np.uint32(spectra),
@@ -231,83 +186,6 @@ def _weights(taps: jax.Array, x: jax.Array, gains: jax.Array | None, real: bool,
     doubles = (a is not None and a.dtype in (jnp.float64, jnp.complex128) and not a.weak_type for a in (taps, x, gains))
     double = dtype == jnp.complex128 or (dtype != jnp.complex64 and any(doubles))
     return taps.astype(jnp.float64 if double else jnp.float32)
-
-
-def _padded(x: jax.Array, axis: int, count: int) -> jax.Array:
-    return jnp.pad(x, [(0, count * (i == axis)) for i in range(x.ndim)])
-
-
-def _start(x: jax.Array, axis: int, max_delay: int) -> ChannelizerState:
-    nothing = jax.lax.slice_in_dim(x, 0, 0, axis=axis)
-    clipped = jnp.zeros_like(nothing, jnp.uint32).sum((axis, *range(axis + 3, x.ndim)), jnp.uint32)
-    tail = _padded(nothing, axis, max_delay)
-    return ChannelizerState(tail, None, jnp.int32(max_delay), jnp.uint32(0), clipped, max_delay)
-
-
-def _continued(state: ChannelizerState, x: jax.Array, axis: int) -> ChannelizerState:
-    tail = state.tail
-    if tail.dtype != x.dtype or (tail.shape[:axis], tail.shape[axis + 1 :]) != (x.shape[:axis], x.shape[axis + 1 :]):
-        raise ValueError(
-            f"samples is {x.dtype} {x.shape}, but may differ only in time from the state's {tail.dtype} {tail.shape}"
-        )
-    return state
-
-
-def _rest(tail: jax.Array, x: jax.Array, used: int, axis: int) -> jax.Array:
-    """What follows the first `used` samples of the tail and `x`."""
-    from_tail = min(used, tail.shape[axis])
-    parts = zip((tail, x), (from_tail, used - from_tail), strict=True)
-    return jnp.concatenate([jax.lax.slice_in_dim(part, start, None, axis=axis) for part, start in parts], axis)
-
-
-def _joined_mask(state: ChannelizerState, valid: jax.Array | None, shape: tuple[int, ...]) -> jax.Array | None:
-    """The validity of the tail and the new samples, still broadcast along every axis but time."""
-    if valid is None and state.tail_valid is None:
-        return None
-    masks = [_checks.mask("valid", True if valid is None else valid, shape)]
-    masks.insert(0, jnp.ones((1,) * len(shape), bool) if state.tail_valid is None else state.tail_valid)
-    *batch, pols, antennas = np.broadcast_shapes(*(mask.shape[:-3] + mask.shape[-2:] for mask in masks))
-    sized = zip(masks, (state.tail.shape[len(batch)], shape[-3]), strict=True)
-    return jnp.concatenate([jnp.broadcast_to(mask, (*batch, time, pols, antennas)) for mask, time in sized], -3)
-
-
-def _clean_windows(mask: jax.Array, offsets: jax.Array | None, spectra: int, count: int, frame: int) -> jax.Array:
-    """Which spectra draw only on valid samples."""
-    frames = spectra + count - 1
-    streams = jnp.moveaxis(mask, -3, -1)
-    if offsets is None:
-        streams = streams[..., : frames * frame]
-    else:
-        shift = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=frames * frame)
-        streams = jnp.vectorize(shift, signature="(t),()->(u)")(streams, offsets[..., 0, :, :])
-    whole = jnp.moveaxis(streams.reshape(*streams.shape[:-1], frames, frame).all(-1), -1, -3)
-    return functools.reduce(jnp.logical_and, (whole[..., i : i + spectra, :, :] for i in range(count)))
-
-
-def _factors(
-    gains: jax.Array | None,
-    phases: jax.Array | None,
-    fraction: jax.Array | None,
-    shape: tuple[int, ...],
-    precision: np.dtype,
-    real: bool,
-) -> jax.Array:
-    """What multiplies the FFT's bins: `(..., input or 1, channel or 1)`, for `shape` `(..., channel, pol, antenna)`."""
-    *batch, channels, pols, antennas = shape
-    complex_ = np.promote_types(precision, np.complex64)
-    factors = _checks.broadcastable("gains", jnp.ones(()) if gains is None else gains, shape).astype(complex_)
-    bins = np.arange(channels) / (2 * channels) if real else (np.arange(channels) - channels // 2) / channels
-    slope = (2 * np.pi * bins).astype(precision).reshape(*(1,) * len(batch), -1, 1, 1)
-    for name, values, radians in (("phases", phases, 1), ("delays", fraction, slope)):
-        if values is not None:
-            if jnp.iscomplexobj(values):
-                raise TypeError(f"{name} has dtype {values.dtype}, but must be real")
-            angles = _checks.broadcastable(name, values, (*batch, pols, antennas))[..., None, :, :]
-            angles = angles.astype(precision) * radians
-            factors *= jax.lax.complex(jnp.cos(angles), jnp.sin(angles))
-    if factors.shape[-2:] != (1, 1):
-        factors = jnp.broadcast_to(factors, (*factors.shape[:-2], pols, antennas))
-    return factors.reshape(*factors.shape[:-2], math.prod(factors.shape[-2:])).swapaxes(-1, -2)
 
 
 def _cuda(site: Site, *operands: jax.Array, **params: Any) -> Any:
