@@ -1,15 +1,18 @@
-"""Plans and launches the int8 tensor-core beamformer, kernels/beamform_int8.cu."""
+"""Plans and launches the int8 tensor-core beamformers, kernels/beamform_int8.cu and beamform_int8_deep.cu."""
 
 import dataclasses
 import itertools
 import math
 
 import jax
+import jax.numpy as jnp
 
-from . import Gpu, Kernel, Unsupported, ceil_div, launch
+from . import Gpu, Kernel, TensorMap, Unsupported, ceil_div, launch
 from .beam_problem import Problem
 
 _MOST_REGISTERS = 250
+_RING = 6  # Buffers for the weights in the deep kernel.
+_DEEP_COST = 1.25  # Of its products, against those of weights that stay in shared memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +36,16 @@ class Tiling:
     prefetching: bool = False
 
     @property
+    def deep(self) -> bool:
+        return self.wgmma and self.streamed
+
+    @property
     def chunks(self) -> int:
         return 1 if self.problem.antennas <= 96 else ceil_div(self.problem.antennas, 64)
 
     @property
     def slices(self) -> int:
-        return ceil_div(self.problem.antennas, 16 * self.chunks)
+        return 4 if self.deep else ceil_div(self.problem.antennas, 16 * self.chunks)
 
     @property
     def parts(self) -> int:
@@ -63,8 +70,11 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         pols = self.problem.weight_pols
-        chunks = 2 * min(pols, self.joint) if self.streamed else pols * self.chunks
-        weights = chunks * 32 * self.slices * self.width * self.passes * (2 if self.wgmma else 1)
+        if self.deep:
+            weights = _RING * min(pols, self.joint) * 128 * self.width + 1024
+        else:
+            chunks = 2 * min(pols, self.joint) if self.streamed else pols * self.chunks
+            weights = chunks * 32 * self.slices * self.width * self.passes * (2 if self.wgmma else 1)
         return weights + self.warps * self.stages * self.loaded * 16 * (32 * self.slices + 16)
 
     @property
@@ -72,9 +82,11 @@ class Tiling:
         """An upper estimate of what a thread needs."""
         products = {"voltage": 0, "power": 1, "coherency": 4}[self.problem.detector]
         sums = products * self.width * self.passes // (4 if self.lanes > 1 else 2)
-        fragments = 4 * self.slices * self.loaded * (1 if self.wgmma else 2)
+        fragments = 4 * self.slices * self.loaded * (1 if self.wgmma and not self.deep else 2)
         addresses = 26 + 8 * (self.problem.antennas % 8 > 0) + 16 * (self.chunks > 1)
-        if self.streamed:
+        if self.deep:
+            addresses += 4
+        elif self.streamed:
             addresses += 16 + ceil_div(self.joint * self.slices * self.width * self.passes, 4 * self.warps)
         addresses += 0 if self.wgmma else 28 if products else 48
         return self.depth * self.joint * self.width + sums + fragments + addresses
@@ -86,13 +98,19 @@ class Tiling:
 
     def kernel(self) -> Kernel:
         names = [field.name for field in dataclasses.fields(self)[1:]] + ["chunks", "slices", "parts", "splits"]
+        constants = self.problem.constants | {name.upper(): getattr(self, name) for name in names}
+        maps: tuple[TensorMap, ...] = ()
+        if self.deep:
+            shape = self.problem.beams, self.problem.weight_pols, 16 * ceil_div(self.problem.antennas, 8)
+            constants, maps = constants | {"RING": _RING}, (TensorMap(1, shape, (self.width, 1, 128)),)
         return Kernel(
-            "beamform_int8.cu",
-            self.problem.constants | {name.upper(): getattr(self, name) for name in names},
+            "beamform_int8_deep.cu" if self.deep else "beamform_int8.cu",
+            constants,
             blocks=self.beam_blocks * self.splits,
             threads=32 * self.warps,
             shared_bytes=self.shared_bytes,
-            wgmma={"wgmma_s8": f"m64n{2 * self.width}k32.s32.s8.s8"} if self.wgmma else {},
+            maps=maps,
+            wgmma={"wgmma_s8": f"m64n{self.width * (1 if self.deep else 2)}k32.s32.s8.s8"} if self.wgmma else {},
         )
 
 
@@ -110,7 +128,7 @@ def _choose_rows(tiling: Tiling, gpu: Gpu, items: int) -> Tiling:
 
 def _pass_shapes(tiling: Tiling) -> list[tuple[int, int, int]]:
     """The width, passes and depth that the kernel can take."""
-    if not tiling.wgmma:  # The compiler would merge several passes of mma.sync anyway.
+    if tiling.deep or not tiling.wgmma:  # The compiler would merge several passes of mma.sync anyway.
         return [(width, 1, 1) for width in range(16, 129, 16)]
     if tiling.chunks > 1:
         return [(width, passes, passes) for width in range(8, 65, 8) for passes in (1, 2, 3)]
@@ -124,15 +142,15 @@ def _choose_beams(tiling: Tiling, gpu: Gpu) -> Tiling:
     wanted_warps, room = (4, gpu.shared_bytes // 2 - 1024) if tiling.tiles <= 16 else (8, gpu.shared_bytes)
 
     def cost(one: Tiling) -> tuple[bool, bool, float]:
-        products = (
-            one.passes * (one.width + 6) * (1.7 if one.streamed else 1) * (1.2 if one.depth < min(one.passes, 2) else 1)
-        )
+        streaming = _DEEP_COST * 64 * one.chunks / one.problem.antennas if one.deep else 1.7 if one.streamed else 1
+        products = one.passes * (one.width + 6) * streaming * (1.2 if one.depth < min(one.passes, 2) else 1)
         return one.warps != wanted_warps, one.shared_bytes > room, one.beam_blocks * (products + 48)
 
     options = (
-        dataclasses.replace(tiling, width=width, passes=passes, depth=depth, streamed=streamed, warps=warps)
-        for width, passes, depth in _pass_shapes(tiling)
-        for streamed, warps in itertools.product({False, tiling.chunks > 1}, (8, 4))
+        dataclasses.replace(kind, width=width, passes=passes, depth=depth, warps=warps)
+        for kind in (dataclasses.replace(tiling, streamed=streamed) for streamed in {False, tiling.chunks > 1})
+        for width, passes, depth in _pass_shapes(kind)
+        for warps in (8, 4)
     )
     fitting = (one for one in options if one.registers <= _MOST_REGISTERS and one.shared_bytes <= gpu.shared_bytes)
     return min(fitting, key=cost)
@@ -164,6 +182,21 @@ def _choose_rounds(tiling: Tiling, gpu: Gpu, items: int) -> Tiling:
     )
 
 
+def _worth_preparing(problem: Problem, items: int) -> bool:
+    """Whether `_deep_operands` takes little time and memory beside the product."""
+    copied = problem.beams * problem.weight_pols if problem.antennas % 8 else 0
+    room = max(2**25 // (items * problem.antennas), problem.samples * problem.voltage_pols // 4)
+    return problem.samples >= 128 and copied <= room
+
+
+def _deep_operands(tiling: Tiling, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weights in rows that the copy engine can address, and the sums of their imaginary parts."""
+    rows = weights.reshape(*weights.shape[:2], -1)
+    sums = jnp.where(jnp.arange(rows.shape[-1]) % 2, rows, 0).sum(-1, jnp.int32).T
+    padded_sums = jnp.pad(sums, ((0, 0), (0, -len(rows) % tiling.width)))
+    return jnp.pad(rows, ((0, 0), (0, 0), (0, -rows.shape[-1] % 16))), padded_sums
+
+
 def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
     gpu.require(80)
     if problem.samples >= 1 << 30:
@@ -175,7 +208,10 @@ def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
         problem.detector != "power" or problem.beams <= 32 or (gpu.wgmma and problem.antennas <= 32)
     )
     tiling = _choose_rows(Tiling(problem, gpu.wgmma, joint=2 if together else 1), gpu, items)
-    tiling = _choose_rounds(_choose_buffers(_choose_beams(tiling, gpu), gpu), gpu, items)
+    tiling = _choose_beams(tiling, gpu)
+    if tiling.deep and not _worth_preparing(problem, items):
+        return plan(dataclasses.replace(gpu, wgmma=False), items, problem)
+    tiling = _choose_rounds(_choose_buffers(tiling, gpu), gpu, items)
     staggered = (
         gpu.wgmma and tiling.warps == 8 and tiling.beam_blocks > 1 and tiling.rounds >= 8 and not tiling.streamed
     )
@@ -188,4 +224,5 @@ def beamform(
     """One item's result, for operands that are both int8."""
     problem = Problem.of(voltages, weights, detector, integrate, average)
     tiling = plan(gpu, items, problem)
-    return problem.total(launch(gpu, tiling.kernel(), (voltages, weights), problem.result(tiling.parts)))
+    operands = voltages, *(_deep_operands(tiling, weights) if tiling.deep else (weights,))
+    return problem.total(launch(gpu, tiling.kernel(), operands, problem.result(tiling.parts)))

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import jaxdsp
 from jaxdsp import _beamform_reference
@@ -47,6 +45,12 @@ def operands(rng, samples, pols, antennas, count, integer=True, channels=2):
         ("power", 2080, (2, 2), 64, 300, 16),
         ("power", 240, (3, 3), 24, 5, 80),
         ("power", 160, (2, 2), 1001, 130, 16),
+        ("power", 390, (1, 3), 520, 133, 1),
+        ("power", 2100, (2, 1), 200, 20, 2100),
+        ("voltage", 131, (2, 2), 457, 70, 1),
+        ("voltage", 128, (3, 3), 640, 9, 1),
+        ("coherency", 140, (2, 2), 448, 100, 7),
+        ("coherency", 129, (1, 2), 899, 50, 1),
         ("coherency", 7, (2, 2), 2056, 45, 1),
         ("coherency", 400, (1, 2), 38, 7, 40),
         ("coherency", 1040, (2, 1), 32, 140, 80),
@@ -67,16 +71,6 @@ def test_int8_of_any_size(implementation, rng, detector, samples, pols, antennas
 )
 def test_complex64_of_any_size(implementation, rng, detector, samples, pols, antennas, count, integrate):
     check(detector, *operands(rng, samples, pols, antennas, count, integer=False), integrate, implementation)
-
-
-@given(
-    detector=st.sampled_from(["power", "coherency", "voltage"]),
-    pols=st.sampled_from([(2, 2), (1, 2), (2, 1)]),
-    sizes=st.tuples(st.integers(1, 20), st.integers(1, 50), st.integers(1, 150), st.integers(1, 100)),
-)
-def test_random_shapes(implementation, rng, detector, pols, sizes):
-    windows, integrate, antennas, count = sizes
-    check(detector, *operands(rng, windows * integrate, pols, antennas, count), integrate, implementation)
 
 
 def test_every_pair_of_extremes_is_exact(implementation):

@@ -8,24 +8,22 @@
 // wgmma has 8 columns (wr, ~wi), then the same 8 beams as (wi, wr); where no -128 occurs, it turns ~wi into -wi.
 #pragma once
 #include "antennas.cuh"
-#include "beam_rows.cuh"
+#include "beam_block.cuh"
 #include "hopper.cuh"
 
-constexpr int THREADS = 32 * WARPS, BLOCK_BEAMS = PASSES * WIDTH, FORMS = WGMMA ? 2 : 1;
+constexpr int FORMS = WGMMA ? 2 : 1;
 constexpr int HELD_POLS = STREAMED && WEIGHT_POLS > 1 ? JOINT : WEIGHT_POLS;
 constexpr int POL_PIECES = 2 * SLICES * (STREAMED ? 1 : CHUNKS);
 constexpr int COLUMN_PIECES = HELD_POLS * POL_PIECES, OCTET_BYTES = COLUMN_PIECES * 128;
 constexpr int BUFFER_BYTES = FORMS * BLOCK_BEAMS / 8 * OCTET_BYTES, WEIGHT_BYTES = (STREAMED ? 2 : 1) * BUFFER_BYTES;
 constexpr u32 BUFFER_PIECES = BLOCK_BEAMS * COLUMN_PIECES;
 constexpr u32 THREAD_PIECES = STREAMED || BUFFER_PIECES < 8 * THREADS ? ceil_div(BUFFER_PIECES, THREADS) : 8;
-constexpr u32 IMAGINARY = 0xFF00FF00, IMAGINARY_ONES = 0x01000100;
+static_assert(!(WGMMA && STREAMED), "beamform_int8_deep.cu streams weights to wgmma");
 
 // Where a beam's first column has its `piece`-th 16 bytes.
 DEVICE constexpr u32 weight_offset(u32 beam, u32 piece) {
   return beam / 8 * FORMS * OCTET_BYTES + piece * 128 + beam % 8 * 16;
 }
-
-DEVICE u32 swap_parts(u32 pairs) { return __byte_perm(pairs, 0, 0x2301); }
 
 template <class Function>
 DEVICE uint4 each(uint4 v, Function f) {
@@ -80,7 +78,7 @@ struct Weights {
       lowest |= store(0, first);
     }
     // The vote tells the compiler that all lanes agree.
-    const bool complemented = WGMMA && (STREAMED || __any_sync(~0u, __syncthreads_or(lowest)));
+    const bool complemented = WGMMA && __any_sync(~0u, __syncthreads_or(lowest));
     if (WGMMA && !complemented)
       for (u32 i = threadIdx.x; i < BUFFER_PIECES; i += THREADS) {
         uint4& w = *(uint4*)(shared + offset_of(i));
@@ -95,7 +93,6 @@ struct Weights {
   // While `turn` is multiplied, streams the next turn's weights to the other buffer. A barrier must follow.
   DEVICE void advance(u32 turn) {
     store(turn + 1);
-    if constexpr (WGMMA) fence_async_proxy();  // It waits for loads too, so the next ones start after it.
     load(turn + 2);
   }
 

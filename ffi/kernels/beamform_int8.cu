@@ -9,7 +9,6 @@
 // for each other, so that one fills another's gaps.
 #include "beam_weights.cuh"
 
-constexpr u32 BEAM_BLOCKS = ceil_div(BEAMS, BLOCK_BEAMS), TILES = ceil_div(SEGMENTS, TILE_SEGMENTS);
 static_assert(CHUNKS == 1 || DEPTH == PASSES, "sums over several chunks stay in registers");
 static_assert(WGMMA || PASSES == 1);
 
@@ -19,8 +18,8 @@ using Sums = int[JOINT][WIDTH];
 // Starts a pass on wgmma. It is a template so that it may name a product that only Hopper has.
 template <class Product>
 DEVICE void multiply_wgmma(Product (&y)[JOINT], const Fragments& x, u32 weights, int pass, bool accumulate) {
-  const u64 first = plain_descriptor(0, 128, OCTET_BYTES);
-  u32 start = u32(first) + weights / 16;  // 32-bit sums take half the instructions, and nothing carries.
+  const u64 form = plain_descriptor(0, 128, OCTET_BYTES);
+  u32 start = u32(form) + weights / 16;
   pin(start);
   pin(y);
   wgmma_fence();
@@ -29,7 +28,7 @@ DEVICE void multiply_wgmma(Product (&y)[JOINT], const Fragments& x, u32 weights,
 #pragma unroll
     for (int k = 0; k < SLICES; ++k) {
       const u32 offset = weight_offset(pass * WIDTH, pol % WEIGHT_POLS * POL_PIECES + 2 * k);
-      wgmma_s8(y[pol], x[pol % LOADED][k], first >> 32 << 32 | start + offset / 16, accumulate || k);
+      wgmma_s8(y[pol], x[pol % LOADED][k], advanced(form >> 32 << 32 | start, offset), accumulate || k);
     }
   wgmma_commit();
 }
@@ -90,26 +89,11 @@ DEVICE void add_imaginary(int (&sums)[LOADED][2], const Fragments& x) {
   }
 }
 
-DEVICE void form_beams(const Rows& rows, Weights& weights, bool complemented, u32 first_beam, float* result) {
-  constexpr int HALVES = LANES > 1 ? 1 : 2;
-  const u32 lane = threadIdx.x % 32, own_beam = first_beam + lane % 4 * 2;
-  // The shuffle hides which beams are padding. If the assembler drops part of a product's sums, it serialises wgmma.
-  const int beams_left = BEAMS % BLOCK_BEAMS ? __shfl_sync(~0u, BEAMS - own_beam, lane % 4) : BLOCK_BEAMS;
+DEVICE void form_beams(const Rows& rows, Weights& weights, bool complemented, const Targets& targets) {
   u32 turn = 0;
 #pragma unroll 1
   for (u32 round = 0; round < rows.rounds; ++round) {
-    // Where the thread's n-th beam goes, and whether it exists.
-    const u32 first_segment = (rows.tile + round * WARPS) * TILE_SEGMENTS;
-    const auto segment = [&](int half) { return first_segment + tile_row(lane / 4, half) / LANES; };
-    const auto target = [&](int n, int half) {
-      float* first = result + (u64(own_beam) * SEGMENTS + segment(half)) * RESULT_FLOATS;
-      return first + u64(n / 2 * 8 + n % 2) * SEGMENTS * RESULT_FLOATS;
-    };
-    const auto exists = [&](int n, int half) {
-      return segment(half) < SEGMENTS && n / 2 * 8 + n % 2 < beams_left;
-    };
-
-    Detected detected[BLOCK_BEAMS / 4][HALVES];
+    TileResults results(targets, rows.tile + round * WARPS);
 #pragma unroll 1
     for (u32 step = 0; step < STEPS * GROUPS; ++step) {
       const u32 group = step % GROUPS;
@@ -143,38 +127,17 @@ DEVICE void form_beams(const Rows& rows, Weights& weights, bool complemented, u3
         }
 #pragma unroll
         for (int i = 0; i < WIDTH / 2; ++i) {
-          const int n = pass * WIDTH / 4 + i / 4 * 2 + i % 2, half = i / 2 % 2, real = i / 4 * 8 + i % 4;
+          const int real = i / 4 * 8 + i % 4;
           float2 beam[JOINT];
 #pragma unroll
           for (int pol = 0; pol < JOINT; ++pol) beam[pol] = {float(sums[pol][real]), float(sums[pol][real + 4])};
-          if constexpr (DETECTOR != VOLTAGE) {
-            detected[n][half % HALVES].add(beam);
-            pin(detected[n][half % HALVES].sum);
-          } else if (exists(n, half)) {
-            if constexpr (JOINT == 2) __stcs((float4*)target(n, half), {beam[0].x, beam[0].y, beam[1].x, beam[1].y});
-            else __stcs((float2*)target(n, half) + group, beam[0]);
-          }
+          results.add(pass * WIDTH / 4 + i / 4 * 2 + i % 2, i / 2 % 2, group, beam);
         }
         if (pass + 1 < PASSES) finish_arithmetic();
         if (pass + DEPTH < PASSES) multiply(sums, x, weights.address(0, group, 0), pass + DEPTH, false);
       }
     }
-
-    if constexpr (DETECTOR != VOLTAGE) {
-#pragma unroll
-      for (int n = 0; n < BLOCK_BEAMS / 4; ++n) {
-        if constexpr (LANES > 1) {
-          detected[n][0].template add_lanes<4, 2 * LANES>();
-          if (tile_row(lane / 4, 0) % LANES == 0 && exists(n, 0)) detected[n][0].store(target(n, 0));
-        } else if constexpr (PAIRED) {
-          if (exists(n, 0)) *(float2*)target(n, 0) = {detected[n][0].result(0), detected[n][HALVES - 1].result(0)};
-        } else {
-#pragma unroll
-          for (int half = 0; half < HALVES; ++half)
-            if (exists(n, half)) detected[n][half].store(target(n, half));
-        }
-      }
-    }
+    results.store();
   }
 }
 
@@ -183,20 +146,13 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(
   extern __shared__ __align__(128) char memory[];
   // The shuffle keeps this address in a register. Otherwise each turn waits for it to be worked out again.
   char* shared = (char*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0));
-  // Blocks that read the same samples are neighbours, so all but one of them find those in the cache.
-  const u32 first_beam = blockIdx.x % BEAM_BLOCKS * BLOCK_BEAMS, split = blockIdx.x / BEAM_BLOCKS % SPLITS;
-  const u32 item = blockIdx.x / (BEAM_BLOCKS * SPLITS), warp = warp_index();
-  // Warps that multiply or stream weights together run as many rounds as the first of them.
-  const u32 tile = split * ROUNDS * WARPS + warp, leader = tile - warp % (STREAMED ? WARPS : WGMMA ? 4 : 1);
-  const u32 rounds = min((TILES + WARPS - 1 - leader) / WARPS, u32(ROUNDS));
-  const Rows rows{voltages + batch.item(0, item) * (u64(SAMPLES) * SAMPLE_BYTES),
-                  shared + WEIGHT_BYTES + warp * RING_BYTES, tile, rounds};
+  const Block block;
+  const Rows rows = block.rows(voltages, batch, shared + WEIGHT_BYTES);
   rows.start();
-  weights += (batch.item(1, item) * BEAMS + first_beam) * WEIGHT_POLS * ROW_BYTES;
-  Weights staged{weights, BEAMS - first_beam, shared};
-  result += item * (u64(BEAMS) * SEGMENTS * RESULT_FLOATS);
+  weights += (batch.item(1, block.item) * BEAMS + block.first_beam) * WEIGHT_POLS * ROW_BYTES;
+  Weights staged{weights, BEAMS - block.first_beam, shared};
   const bool complemented = staged.start();
   // Half of the warps start half a tile late, so that they multiply while the others store their results.
-  if (STAGGERED && warp >= 4) sync_threads<THREADS>(1);
-  form_beams(rows, staged, complemented, first_beam, result);
+  if (STAGGERED && block.warp >= 4) sync_threads<THREADS>(1);
+  form_beams(rows, staged, complemented, Targets(block, result));
 }

@@ -82,6 +82,9 @@ DEVICE u64 plain_descriptor(u32 address, u32 along_k, u32 along_rows) {
   return (address & 0x3FFFF) >> 4 | u64(along_k / 16) << 16 | u64(along_rows / 16) << 32;
 }
 
+// A descriptor this many bytes on. Nothing carries out of its low word, so a 32-bit sum does, at half the cost.
+DEVICE u64 advanced(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
