@@ -11,7 +11,10 @@ _PANEL_SAMPLES = 64  # A panel holds this many samples of each input: a row of 1
 _MAX_SPAN = 65_535  # The most samples whose sums fit int32.
 _LONG = 512  # From this many samples on, summing takes longer than writing the result.
 _SUM_REGISTERS = 184  # How many of a thread's 255 registers can hold sums, with no spill.
-_WIDEST = 192  # The most inputs that mma.sync takes as one tile.
+_WARPS = 4  # In a block of the mma.sync kernel, if its teams are smaller.
+_RAW = 2  # Panels that its copies run ahead.
+_FOLDED = 32  # The most inputs that folding makes.
+_WIDEST, _WIDEST_WGMMA = 192, 160  # The most inputs that mma.sync and wgmma take as one tile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,16 +23,24 @@ class Tiling:
 
     kernel: Kernel
     parts: int
+    fold: int = 1  # The kernel sees this many samples of each input as one sample of as many inputs.
+
+    @property
+    def whole(self) -> bool:
+        return self.parts == self.fold == 1
 
 
 def rounded(gpu: Gpu, tiling: Tiling, x: jax.Array, divisor: int) -> jax.Array:
-    """complex64 `(input, input)`: the sums over `divisor`, for a tiling with one part."""
+    """complex64 `(input, input)`: the sums over `divisor`, for a whole tiling."""
     return _run(gpu, tiling, x, divisor, jax.ShapeDtypeStruct((x.shape[1],) * 2, jnp.complex64))
 
 
 def partial_sums(gpu: Gpu, tiling: Tiling, x: jax.Array) -> jax.Array:
     """int32 `(part, input, input, 2)`."""
-    return _run(gpu, tiling, x, 0, jax.ShapeDtypeStruct((tiling.parts, x.shape[1], x.shape[1], 2), jnp.int32))
+    fold, inputs = tiling.fold, x.shape[1]
+    result = jax.ShapeDtypeStruct((tiling.parts, fold, inputs, fold, inputs, 2), jnp.int32)
+    sums = _run(gpu, tiling, x, 0, result)
+    return jnp.concatenate([sums[:, i, :, i] for i in range(fold)])
 
 
 def _run(gpu: Gpu, tiling: Tiling, x: jax.Array, divisor: int, result: jax.ShapeDtypeStruct) -> jax.Array:
@@ -39,14 +50,17 @@ def _run(gpu: Gpu, tiling: Tiling, x: jax.Array, divisor: int, result: jax.Shape
 
 def plan_tensor_cores(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
     gpu.require(80)
-    # wgmma's tile has 128 rows: it pays where inputs fill most of them, and time is long enough to hide its epilogue.
-    if gpu.wgmma and samples >= _LONG and (96 < inputs <= 128 or inputs > _WIDEST):
+    # wgmma pays where inputs fill its 64 rows, and time is long enough to hide its epilogue.
+    if gpu.wgmma and samples >= _LONG and inputs > 64:
         return plan_wgmma(gpu, items, samples, inputs)
-    return plan_mma(gpu, items, samples, inputs)
+    # A panel of few inputs is too little work for a warp. Folding costs a second kernel, which small calls would feel.
+    folding = samples * inputs >= 2**15 and items * samples * inputs >= 2**23
+    fold = max(n for n in range(1, max(1, folding * _FOLDED // inputs) + 1) if samples % n == 0)
+    return dataclasses.replace(plan_mma(gpu, items, samples // fold, inputs * fold), fold=fold)
 
 
 def plan_wgmma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
-    width = _tile_width(inputs, 128)
+    width = inputs if inputs <= _WIDEST_WGMMA else _tile_width(inputs, 128)
     columns = _round_up(width, 16)
     kernel = Kernel(
         "correlate_wgmma.cu",
@@ -54,7 +68,7 @@ def plan_wgmma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
         blocks=1,
         threads=512,
         shared_bytes=14 * 128 * 128 + 1024,
-        wgmma={"multiply_wide": f"m64n{columns}k32.s32.s8.s8", "multiply_narrow": "m64n64k32.s32.s8.s8"},
+        wgmma={"multiply_wide": f"m64n{columns}k32.s32.s8.s8", "multiply_narrow": f"m64n{columns - 64}k32.s32.s8.s8"},
     )
     return _tiling(kernel, items, samples, inputs, width, slots=gpu.multiprocessors, overhead=768)
 
@@ -73,10 +87,10 @@ def plan_mma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
         row_sets, planes, slots, column_blocks = [0b11], 2, 8, 2
         team = ceil_div(width, 32) ** 2
         rows = _round_up(width + (7 if inputs % 8 else 0), 64)
-    teams = max(1, min(4 // team, ceil_div(samples, 2 * _PANEL_SAMPLES)))
+    teams = max(1, min(_WARPS // team, ceil_div(samples, _RAW * _PANEL_SAMPLES)))
     stage_bytes = teams * (1 if width == inputs else 2) * rows * 128
     ready = 2 if team > 1 and 4 * stage_bytes < gpu.shared_bytes - 1024 else 1
-    shared = max((2 + ready) * stage_bytes, _tile_bytes(width, inputs))
+    shared = max((_RAW + ready) * stage_bytes, _tile_bytes(width, inputs))
     sums = 4 * planes * slots
     warps = 16 if sums <= 64 and width == inputs else 12 if sums <= 96 and team == 1 else 8  # What the registers allow.
     resident = max(1, min(gpu.shared_bytes // (shared + 1024), warps // (team * teams)))
@@ -90,7 +104,7 @@ def plan_mma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
         "TEAMS": teams,
         "RESIDENT": resident,
         "ROWS": rows,
-        "RAW_STAGES": 2,
+        "RAW_STAGES": _RAW,
         "READY_STAGES": ready,
         "STMATRIX": gpu.wgmma or gpu.capability >= 100,
     }

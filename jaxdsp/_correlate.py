@@ -143,28 +143,37 @@ def _float32_sums(x: jax.Array) -> jax.Array:
     return _from_gram(jnp.einsum("ti,tj->ij", parts, parts, preferred_element_type=jnp.float32).astype(jnp.int32))
 
 
+def _complex_sums(x: jax.Array) -> jax.Array:
+    parts = jnp.stack([x.real, x.imag], -1).reshape(len(x), 2 * x.shape[1])
+    return lax.complex(*jnp.unstack(_from_gram(jnp.einsum("ti,tj->ij", parts, parts, precision="highest")), axis=-1))
+
+
+def _sum_of_chunks(sums_of: Callable[[jax.Array], Any], add: Callable[..., Any], x: jax.Array, length: int) -> Any:
+    """Adds up `sums_of` each stretch of at most `length` samples."""
+    if len(x) <= length:
+        return sums_of(x)
+    chunks, rest = divmod(len(x), length)
+    chunk = jax.checkpoint(lambda i: sums_of(lax.dynamic_slice_in_dim(x, i * length, length)))
+    return lax.fori_loop(0, chunks, lambda i, sums: add(sums, chunk(i)), sums_of(x[len(x) - rest :]))
+
+
 def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
-    samples, inputs = x.shape[:2]
+    (samples, inputs), on_cpu = x.shape[:2], site.platform == "cpu"
+    length = max(_CHUNK_ELEMENTS // max(2 * site.items * inputs, 1), 4 * inputs, 1024)
     if x.dtype != jnp.int8:
         x = x.astype(jnp.complex128) if dtype == jnp.complex128 else x
-        matrix = jnp.matmul(x.T, x.conj(), precision="highest")
+        if on_cpu:  # XLA's real products are faster there than its complex ones.
+            matrix = _sum_of_chunks(_complex_sums, jnp.add, x, length)
+        else:
+            matrix = jnp.matmul(x.T, x.conj(), precision="highest")
         return (matrix / float(samples) if average else matrix).astype(dtype)
 
     # XLA's int8 products came out doubled on a GPU, for some short sums. float32 is exact for 1,024 samples.
-    sums_of = _int8_sums if site.platform == "cpu" else _float32_sums
-    most = INT32_SAMPLES if site.platform == "cpu" else 1024
-    length = min(max(_CHUNK_ELEMENTS // max(2 * site.items * inputs, 1), 4 * inputs, 1024), most)
-    if samples <= length:
-        return _finish(sums_of(x), samples, dtype, average)
-    chunks, rest = divmod(samples, length)
-    widen: Callable[[jax.Array], Any] = Wide.of if samples > INT32_SAMPLES else jnp.asarray
-    add: Callable[[Any, Any], Any] = Wide.plus if samples > INT32_SAMPLES else jnp.add
-    sums = lax.fori_loop(
-        0,
-        chunks,
-        lambda i, sums: add(sums, widen(sums_of(lax.dynamic_slice_in_dim(x, i * length, length)))),
-        widen(sums_of(x[samples - rest :])),
-    )
+    sums_of, length = (_int8_sums, min(length, INT32_SAMPLES)) if on_cpu else (_float32_sums, 1024)
+    if samples <= INT32_SAMPLES:
+        sums = _sum_of_chunks(sums_of, jnp.add, x, length)
+    else:
+        sums = _sum_of_chunks(lambda chunk: Wide.of(sums_of(chunk)), Wide.plus, x, length)
     return _finish(sums, samples, dtype, average)
 
 
@@ -177,7 +186,7 @@ def _cuda(plan: Callable, site: Site, x: jax.Array, *, dtype: np.dtype, average:
     _require_int8(x)
     samples, inputs, _ = x.shape
     tiling = plan(site.gpu, site.items, samples, inputs)
-    if dtype == jnp.complex64 and tiling.parts == 1:
+    if dtype == jnp.complex64 and tiling.whole:
         return kernels.rounded(site.gpu, tiling, x, samples if average else 1)
     return _finish(_total(kernels.partial_sums(site.gpu, tiling, x), samples), samples, dtype, average)
 

@@ -1,11 +1,9 @@
 import functools
 
-import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import jaxdsp
 from jaxdsp._wide import Wide
@@ -32,10 +30,15 @@ def as_pairs(matrix):
         (61, 7),
         (64, 640),
         (66, 515),
+        (90, 512),
+        (104, 700),
         (122, 1001),
         (128, 576),
         (129, 1),
         (129, 1001),
+        (144, 640),
+        (152, 1100),
+        (159, 523),
         (300, 1001),
         (184, 600),
         (256, 520),
@@ -46,15 +49,15 @@ def test_any_size_is_exact(correlate, rng, inputs, samples):
     assert_close(correlate(x), visibilities(x))
 
 
-@hypothesis.given(
-    channels=st.integers(1, 4), samples=st.integers(1, 1500), pols=st.integers(1, 2), antennas=st.integers(1, 140)
-)
-def test_random_sizes_are_exact(correlate, rng, channels, samples, pols, antennas):
-    x = int8(rng, channels, samples, pols, antennas, 2)
-    assert_close(correlate(x, dtype=jnp.int32), as_pairs(visibilities(x)))
+@pytest.mark.parametrize(("inputs", "samples"), [(1, 2**18), (2, 90_003), (11, 6000)])
+def test_much_data_of_few_inputs_is_exact(correlate, implementation, rng, inputs, samples):
+    if implementation == "pallas" and jax.default_backend() == "cpu":
+        pytest.skip("the interpreter takes minutes")
+    x = int8(rng, 2**23 // (inputs * samples) + 1, samples, 1, inputs, 2)
+    assert_close(correlate(x), visibilities(x))
 
 
-@pytest.mark.parametrize("inputs", [2, 100, 200])
+@pytest.mark.parametrize("inputs", [2, 100, 150, 200])
 def test_extreme_values_are_exact(correlate, rng, inputs):
     x = rng.choice(np.array([-128, 127], np.int8), (3, 600, 1, inputs, 2))
     x[0], x[1, ..., 0] = -128, -128

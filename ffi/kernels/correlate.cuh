@@ -42,8 +42,8 @@ struct Visibilities {
   DEVICE int& im(int i, int j) { return at(true, i, j); }
 
   // Writes the tile and its mirror image. A diagonal tile needs no `column_sums`: since Im V[j][j] is 0, its
-  // diagonal holds minus those sums.
-  template <int THREADS>
+  // diagonal holds minus those sums. Rows from 64 to MIRRORED_END hold, in their first 64 columns, their mirror's sums.
+  template <int THREADS, int MIRRORED_END = 0>
   DEVICE void store(const Work& work, const int* column_sums, int2* result) {
     result += work.matrix * INPUTS * INPUTS;
     auto put = [&](int row, int column, int real, int imaginary) {
@@ -55,7 +55,9 @@ struct Visibilities {
     for (u32 e = threadIdx.x; e < WIDTH * WIDTH; e += THREADS) {
       const int i = e / WIDTH, j = e % WIDTH;
       if (work.diagonal()) {
-        const int high = max(i, j), low = min(i, j), imaginary = im(high, low) - im(low, low);
+        const int high = max(i, j), low = min(i, j);
+        const bool mirrored = MIRRORED_END > 64 && low < 64 && high >= 64 && high < MIRRORED_END;
+        const int imaginary = mirrored ? im(high, high) - im(high, low) : im(high, low) - im(low, low);
         put(work.first_row + i, work.first_row + j, re(high, low), i > j ? imaginary : -imaginary);
       } else {
         put(work.first_row + i, work.first_column + j, re(i, j), im(i, j) + column_sums[j]);
