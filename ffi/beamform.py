@@ -84,8 +84,8 @@ class Tiling:
         sums = products * self.width * self.passes // (4 if self.lanes > 1 else 2)
         fragments = 4 * self.slices * self.loaded * (1 if self.wgmma and not self.deep else 2)
         addresses = 26 + 8 * (self.problem.antennas % 8 > 0) + 16 * (self.chunks > 1)
-        if self.deep:
-            addresses += 4
+        if self.deep:  # Voltages that are stored pol by pol keep their addresses meanwhile.
+            addresses += 4 + self.width * (not products and self.problem.pols > self.joint)
         elif self.streamed:
             addresses += 16 + ceil_div(self.joint * self.slices * self.width * self.passes, 4 * self.warps)
         addresses += 0 if self.wgmma else 28 if products else 48
