@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from ._tiles import even_size, tiled
+
 
 def batch_shape(operands: Sequence[Any], rank: int) -> tuple[int, ...]:
     return np.broadcast_shapes(*(operand.shape[:rank] for operand in operands))
@@ -36,6 +38,17 @@ def align(operands: Sequence[jax.Array], rank: int) -> list[jax.Array]:
             operand = jax.reshard(operand, NamedSharding(mesh, PartitionSpec(*wanted)))
         aligned.append(jax.lax.pcast(operand, tuple(sorted(varying - aval.manual_axis_type.varying)), to="varying"))
     return aligned
+
+
+def with_rank(x: jax.Array, rank: int) -> jax.Array:
+    """`x` with leading axes of size 1, up to `rank` axes."""
+    return jax.lax.expand_dims(x, range(rank - x.ndim))
+
+
+def matmul(a: jax.Array, b: jax.Array, *, precision: jax.lax.PrecisionLike) -> jax.Array:
+    """`jnp.matmul` that also broadcasts under strict rank promotion, and against explicitly sharded batch axes."""
+    rank = max(a.ndim, b.ndim)
+    return jnp.matmul(*align([with_rank(a, rank), with_rank(b, rank)], rank - 2), precision=precision)
 
 
 def reshape_items(x: jax.Array, rank: int, shape: Sequence[int]) -> jax.Array:
@@ -70,6 +83,20 @@ def map_items(function: Callable[..., Any], operands: Sequence[jax.Array], rank:
     if 0 not in axes:
         return jax.tree.map(lambda result: result[None], map_items(function, inner, rank - 1))
     return jax.vmap(lambda *items: map_items(function, items, rank - 1), axes)(*inner)
+
+
+def in_groups(function: Callable[[list[jax.Array]], Any], operands: Sequence[jax.Array], rank: int, most: int) -> Any:
+    """`function(operands)`, for a function that takes batch axes, on at most `most` items at a time."""
+    lengths, sizes = batch_shape(operands, rank), [1] * rank
+    for axis in reversed(range(rank)):
+        sizes[axis] = even_size(lengths[axis], most // math.prod(sizes))
+
+    def part(x: jax.Array, corner: Sequence[Any]) -> jax.Array:
+        for axis, (start, size) in enumerate(zip(corner, sizes, strict=True)):
+            x = x if x.shape[axis] <= size else jax.lax.dynamic_slice_in_dim(x, start, size, axis)
+        return x
+
+    return tiled(lambda *corner: function([part(x, corner) for x in operands]), lengths, sizes)
 
 
 def sum_to(cotangent: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from ._operation import Site
+from ._tiles import even_size, tiled
 from ._wide import Wide
 
 INT32_ANTENNAS = 65_535  # An int8 antenna adds at most 2 * 128**2 to a sum.
@@ -78,6 +79,8 @@ def sample_power(voltages: jax.Array) -> jax.Array:
 
 def _beam_voltages(voltages: jax.Array, weights: jax.Array, on_cpu: bool) -> list[jax.Array]:
     """The real and the imaginary part of each pol in turn, each (beam, time)."""
+    if len(voltages) < len(weights):  # The sums are symmetric, and the second operand is the one that is doubled.
+        return [y.T for y in _beam_voltages(weights, voltages, on_cpu)]
     x, w = _pairs(voltages), _pairs(weights)
     if x.dtype != w.dtype:
         dtype = jnp.float64 if jnp.float64 in (x.dtype, w.dtype) else jnp.float32
@@ -111,27 +114,6 @@ def _windows(voltages: jax.Array, weights: jax.Array, detector: str, on_cpu: boo
     return functools.reduce(jnp.add, sums) if detector == "power" else jnp.stack(sums, -1)
 
 
-def _even(length: int, limit: int) -> int:
-    """The size of the fewest equal tiles of at most `limit` that cover `length`."""
-    return math.ceil(length / math.ceil(length / max(limit, 1)))
-
-
-def _tiled(tile: Callable[..., jax.Array], lengths: tuple[int, int], sizes: tuple[int, int]) -> jax.Array:
-    """Assembles `tile(row, column)` over two axes. The last tile of an axis overlaps the one before."""
-    if lengths == sizes:
-        return tile(0, 0)
-    rows, columns = (math.ceil(length / size) for length, size in zip(lengths, sizes, strict=True))
-
-    def place(index: jax.Array, result: jax.Array) -> jax.Array:
-        row = jnp.minimum(index // columns * sizes[0], lengths[0] - sizes[0])
-        column = jnp.minimum(index % columns * sizes[1], lengths[1] - sizes[1])
-        corner = (row, column, *[jnp.zeros_like(row)] * (result.ndim - 2))
-        return lax.dynamic_update_slice(result, jax.checkpoint(tile)(row, column), corner)
-
-    like = jax.eval_shape(tile, 0, 0)
-    return lax.fori_loop(0, rows * columns, place, jnp.zeros((*lengths, *like.shape[2:]), like.dtype))
-
-
 def beamform(
     site: Site, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
 ) -> jax.Array:
@@ -146,9 +128,9 @@ def beamform(
         products = (4,) if detector == "coherency" else ()
         return jnp.zeros((len(weights), len(windows), *products), jnp.float64 if wide else jnp.float32)
     room = max(_TILE * (1 if site.platform == "cpu" else 8) // (2 * pols * site.items), 1)  # Beams times samples.
-    beams = _even(len(weights), max(math.isqrt(room), room // samples))
+    beams = even_size(len(weights), max(math.isqrt(room), room // max(samples, antennas)))
     span = max(room // max(beams, antennas), 1)  # Samples in a tile.
-    count, piece = _even(len(windows), span // integrate), min(span, integrate)
+    count, piece = even_size(len(windows), span // integrate), min(span, integrate)
 
     def tile(beam: jax.Array | int, window: jax.Array | int) -> jax.Array:
         w = lax.dynamic_slice_in_dim(weights, beam, beams)
@@ -163,4 +145,4 @@ def beamform(
             total += lax.map(jax.checkpoint(lambda i: part(i * piece, piece)), jnp.arange(pieces)).sum(0)
         return total / integrate if average else total
 
-    return _tiled(tile, (len(weights), len(windows)), (beams, count))
+    return tiled(tile, (len(weights), len(windows)), (beams, count))

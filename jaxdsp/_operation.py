@@ -15,11 +15,14 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from . import ffi
-from ._batch import align, batch_shape, batch_spec, map_items, mesh_of, sum_to
+from ._batch import align, batch_shape, batch_spec, in_groups, map_items, mesh_of, sum_to
 
 Implementation = Literal["reference", "cuda", "cuda_simt", "pallas"]
 FASTEST_FIRST = ("cuda", "cuda_simt", "reference")
 HAS_TRITON = jax.__version_info__ < (0, 12, 2)
+
+_GROUP_BYTES = 2**20  # The items that a CPU takes side by side fit in its cache.
+_MAX_COPIED_BYTES = 2**25  # A group is a copy, so larger items stay where they are.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Operation:
             derivatives. The others raise `ffi.Unsupported` for a call that they do not serve.
         prefer: `(site, *operands, **params)` to the names that the default tries in turn on a GPU.
         merge_rows: The first axes of the first operand and of the results are rows that do not affect each other, so a
-            batch that shares the other operands can run as one tall item.
+            batch that shares the other operands can run as one tall item. A number says that so many of the first
+            operands have these rows.
         pullback: Implementations of the reverse derivative that beat the reference's. Each is a function
             `(site, *operands, *cotangents, wrt, **params)` that returns the cotangents of the operands numbered `wrt`.
     """
@@ -70,7 +74,7 @@ class Operation:
         implementations: Mapping[str, ItemFunction],
         *,
         prefer: Callable[..., Sequence[str]] = lambda *args, **params: FASTEST_FIRST,
-        merge_rows: bool = False,
+        merge_rows: int = False,
         pullback: Mapping[str, ItemFunction] | None = None,
     ) -> None:
         self.name, self.implementations, self.prefer, self.merge_rows = name, implementations, prefer, merge_rows
@@ -165,16 +169,22 @@ class Operation:
             if any(operand.size == 0 for operand in operands) or all(aval.size == 0 for aval in ctx.avals_out):
                 site, name = Site(max(site.items, 1), platform), "reference"  # There is nothing to launch.
             name = name or self._choose(site, _items(operands, rank), dict(params))[0]
+            if platform == "cpu" and name == "reference" and not partitioned:
+                group = _group_size([*operands, *ctx.avals_out], rank)
+                if group is not None and group < site.items:
+                    return in_groups(functools.partial(apply, rank=rank), operands, rank, group)
             try:
                 return map_items(self._item_function(name, site, params), operands, rank)
             except ffi.Unsupported as refusal:
                 raise ValueError(f"implementation={name!r} cannot serve this call of {self.name}: {refusal}") from None
 
-        def batched(first: jax.Array, *others: jax.Array) -> list[jax.Array]:
-            if not self.merge_rows or partitioned or any(math.prod(other.shape[:rank]) != 1 for other in others):
-                return apply((first, *others), rank)
-            tall = first.reshape(math.prod(first.shape[: rank + 1]), *first.shape[rank + 1 :])
-            results = apply((tall, *(other.reshape(other.shape[rank:]) for other in others)), 0)
+        def batched(*operands: jax.Array) -> list[jax.Array]:
+            with_rows, others = operands[: self.merge_rows], operands[self.merge_rows :]
+            if not with_rows or partitioned or any(math.prod(other.shape[:rank]) != 1 for other in others):
+                return apply(operands, rank)
+            whole = (jnp.broadcast_to(x, batch_shape(with_rows, rank) + x.shape[rank:]) for x in with_rows)
+            tall = (x.reshape(math.prod(x.shape[: rank + 1]), *x.shape[rank + 1 :]) for x in whole)
+            results = apply((*tall, *(other.reshape(other.shape[rank:]) for other in others)), 0)
             return [result.reshape(aval.shape) for result, aval in zip(results, ctx.avals_out, strict=True)]
 
         # The abstract evaluation has settled the shardings, so implementations see plain arrays.
@@ -253,6 +263,14 @@ class _Derivative(Operation):
 
 def _items(operands: Sequence[Any], rank: int) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(operand.shape[rank:], operand.dtype) for operand in operands]
+
+
+def _group_size(arrays: Sequence[Any], rank: int) -> int | None:
+    """How many items of these operands and results a CPU should take at a time, or None for all."""
+    item_bytes = sum(item.size * item.dtype.itemsize for item in _items(arrays, rank))
+    if any(array.size == 0 for array in arrays) or item_bytes > _MAX_COPIED_BYTES:
+        return None
+    return max(1, _GROUP_BYTES // item_bytes)
 
 
 def _is_inexact(array: jax.Array) -> bool:

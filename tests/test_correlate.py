@@ -142,7 +142,7 @@ def test_complex128_keeps_its_precision(rng):
 
 
 def test_long_complex_sums_have_float32_accuracy(rng):
-    x = complex64(rng, 1_000_000, 1, 2) + np.complex64(3)
+    x = complex64(rng, 2_500_000, 1, 2) + np.complex64(3)
     assert_close(jaxdsp.correlate(x), visibilities(x), 2e-6)
 
 

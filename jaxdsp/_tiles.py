@@ -1,0 +1,39 @@
+"""Computing a result tile by tile, so that intermediate arrays stay small."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .ffi import ceil_div
+
+
+def even_size(length: int, limit: int) -> int:
+    """The size of the fewest equal tiles of at most `limit` that cover `length`."""
+    return ceil_div(length, ceil_div(length, max(limit, 1)))
+
+
+def tiled(tile: Callable[..., Any], lengths: Sequence[int], sizes: Sequence[int]) -> Any:
+    """Assembles arrays whose leading axes have `lengths` from the parts of `sizes` that `tile(*corner)` gives.
+
+    The last tile of an axis overlaps the one before, so all have one shape. A backward pass computes each again.
+    """
+    counts, origin = list(map(ceil_div, lengths, sizes)), [0] * len(lengths)
+    if math.prod(counts) == 1:
+        return tile(*origin)
+
+    def place(index: jax.Array, results: Any) -> Any:
+        places = (index // math.prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts))
+        corner = [jnp.minimum(i * size, n - size) for i, n, size in zip(places, lengths, sizes, strict=True)]
+
+        def update(whole: jax.Array, part: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice(whole, part, corner + [jnp.zeros_like(index)] * (part.ndim - len(corner)))
+
+        return jax.tree.map(update, results, jax.checkpoint(tile)(*corner))
+
+    parts = jax.eval_shape(tile, *origin)
+    zeros = jax.tree.map(lambda part: jnp.zeros((*lengths, *part.shape[len(lengths) :]), part.dtype), parts)
+    return lax.fori_loop(0, math.prod(counts), place, zeros)

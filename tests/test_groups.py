@@ -1,0 +1,41 @@
+"""A CPU takes the items of a large batch a few at a time."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdsp
+from operations.beamform import TOLERANCE, power
+from operations.correlate import visibilities
+from support import assert_close, complex64, int8
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def test_ragged_groups_of_operands_that_broadcast(rng):
+    x, w = int8(rng, 7, 1, 4000, 2, 9, 2), complex64(rng, 1, 2, 3, 2, 9)
+    assert_close(jaxdsp.beamform_power(x, w, integrate=8), power(x, w, 8), TOLERANCE)
+
+
+def test_the_gradient_of_shared_weights_counts_each_item_once(rng):
+    x, w = int8(rng, 7, 9000, 2, 9, 2), complex64(rng, 3, 2, 9)
+    gradient = jax.grad(lambda w: jaxdsp.beamform_power(x, w, integrate=9000).sum())(w)
+    matrices = np.einsum("cpipj->pij", visibilities(x))
+    assert_close(gradient, 2 * np.einsum("pij,bpj->bpi", matrices, w.conj()), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (jaxdsp.correlate, [(64, 16384, 2, 64)]),
+        (jaxdsp.correlate, [(2**21, 2, 32)]),
+        (jaxdsp.beamform_power, [(64, 1, 2, 64), (64, 16384, 2, 64)]),
+    ],
+)
+def test_a_gigabyte_of_complex_operands_is_not_copied(function, shapes):
+    compiled = function.lower(*(jax.ShapeDtypeStruct(shape, np.complex64) for shape in shapes)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27
