@@ -23,6 +23,7 @@ def read(tmp_path, text, *observation):
         "# name east north up\na   0  0 0\nb\t1.2505e3  -3.25 +1\n",
         "name,east,north,up\n,(km),(m),(m)\na,0,0,0\nb,1.2505,-3.25,1",
         "sep=;\nantenna;east_km;north_cm;up_mm\na;0;0;0\nb;1.2505;-325;1000\n",
+        'name,"East\n(m)",north,up\n# see,"notes\n"a\n",0,0,0\nb,1250.5,-3.25,1',
     ],
 )
 def test_tables_as_people_save_them(tmp_path, text):
@@ -49,6 +50,8 @@ def test_delays_flags_and_other_columns(tmp_path):
         ("x,y,z\n0,0,0", "no line names the columns east, north and up"),
         ("east,north,up\n", "no rows"),
         ("east,north,up\n0,0,0\n1,,1", "line 3: north is ''"),
+        ("east,north,up\n#DIV/0!,0,0\n1,1,1", "line 2: east is '#DIV/0!'"),
+        ('east,north,up,name\n0,0,0,"a\n1,1,1,b', "line 2: a quote opens and never closes"),
         ("east,north,up\n0,nan,0", "line 2: north is 'nan'"),
         ("east,north,up\n1,5,2,5,0", "line 2: it has 5 cells"),
         ("east;north;up\n1,250;0;0", "line 2: the comma in '1,250' may mark decimals or thousands"),

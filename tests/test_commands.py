@@ -214,14 +214,21 @@ def test_cross_polarisations_flags_and_gaps_in_uvh5(run, tmp_path, pyuvdata):
     voltages = np.zeros((2, 800, 2, 3, 2), np.int8)
     voltages[:, :, 0, 0], voltages[:, :, 1, 1] = (2, 0), (0, 3)
     write_guppi(tmp_path / "a.raw", voltages, 100, lose=[2, 3, 4])
-    (tmp_path / "a.csv").write_text("name,east,north,up,flagged\na,0,0,0,\nb,5,0,0,\nc,0,5,0,yes")
+    (tmp_path / "a.csv").write_text("name,east,north,up,flagged\na,0,0,0,\nb,5,0,0,\nç,0,5,0,yes", "utf-8")
     run("correlate a.raw -o a.uvh5 --antennas a.csv --site -30.7 21.4 1000 --integrate 200")
     uvdata = pyuvdata.UVData.from_file("a.uvh5")
     assert uvdata.get_data(0, 1, "xy")[:, 0].tolist() == [6j, 0, 6j, 6j] and not uvdata.get_data(0, 1, "yx").any()
     assert uvdata.get_nsamples(0, 1, "xy")[:, 0].tolist() == [1, 0, 0.5, 1]
     assert uvdata.get_flags(0, 1, "xy")[:, 0].tolist() == [False, True, False, False] and uvdata.get_flags(1, 2).all()
     np.testing.assert_allclose(uvdata.uvw_array[1], [5, 0, 0], atol=1e-6)
-    assert list(uvdata.telescope.antenna_names) == ["a", "b", "c"]
+    assert list(uvdata.telescope.antenna_names) == ["a", "b", r"\xe7"]
+
+
+def test_antennas_in_one_place_are_named(tmp_path):
+    observation = io.Observation(np.ones(1), 1, 1, samples=1, pols=1, antennas=3)
+    antennas = io.Antennas.at(np.array([[0.0, 0, 0], [5, 0, 0], [0, 0, 0]]))
+    with pytest.raises(ValueError, match="antennas '0' and '2' have the same position"):
+        io.write_uvh5(tmp_path / "a.uvh5", [], observation, antennas, io.Site(0, 0, 0), integrate=1)
 
 
 def test_the_sun_over_lwa_north_arm_through_uvh5(tmp_path, data, pyuvdata):

@@ -1,6 +1,7 @@
 """Telescope recordings in, visibilities and beams out."""
 
-from ._antennas import Antennas, Site, read_antennas
+from ._antenna_table import read_antennas
+from ._antennas import Antennas, Site
 from ._filterbank import write_filterbanks
 from ._header import FileError, FileWarning
 from ._npz import write_npz

@@ -12,6 +12,7 @@ from ._output import whole_files
 
 PRODUCTS = ((0, 0), (1, 1), (0, 1), (1, 0))  # In the order of their AIPS codes.
 BYTES_PER_PRODUCT = 8
+SHORTEST_BASELINE = 1e-3  # Metres. pyuvdata refuses a file with a shorter one.
 
 
 def write_uvh5(
@@ -32,6 +33,7 @@ def write_uvh5(
     o = observation
     antennas.require(o)
     first, second = np.triu_indices(o.antennas)
+    _require_apart(antennas, first, second)
     p, q = np.array(PRODUCTS[: o.pols**2]).T
     size = BYTES_PER_PRODUCT * o.window_count(integrate) * len(first) * o.channels * len(p)
     with whole_files([path], overwrite=overwrite, size=size) as (partial,):
@@ -65,6 +67,15 @@ def write_uvh5(
             )
 
 
+def _require_apart(antennas: Antennas, first: np.ndarray, second: np.ndarray) -> None:
+    lengths = np.linalg.norm(antennas.positions[first] - antennas.positions[second], axis=1)
+    if (together := (lengths <= SHORTEST_BASELINE) & (first != second)).any():
+        names = " and ".join(repr(antennas.names[ends[together.argmax()]]) for ends in (first, second))
+        raise ValueError(
+            f"antennas {names} have the same position, but UVH5 needs them over 1 mm apart, flagged or not"
+        )
+
+
 def _metadata(o: Observation, antennas: Antennas, site: Site, integrate: int, baselines: np.ndarray) -> Any:
     try:
         import pyuvdata
@@ -78,7 +89,7 @@ def _metadata(o: Observation, antennas: Antennas, site: Site, integrate: int, ba
         name=_ascii(o.telescope),
         location=location,
         antenna_positions=pyuvdata.utils.ECEF_from_ENU(antennas.positions, center_loc=location) - centre,
-        antenna_names=list(antennas.names),
+        antenna_names=list(map(_ascii, antennas.names)),
         antenna_numbers=list(range(o.antennas)),
         instrument=_ascii(o.telescope),
         update_from_known=False,
@@ -105,4 +116,4 @@ def _metadata(o: Observation, antennas: Antennas, site: Site, integrate: int, ba
 
 
 def _ascii(text: str) -> str:
-    return text.encode("ascii", "replace").decode()
+    return text.encode("ascii", "backslashreplace").decode()
