@@ -80,10 +80,13 @@ def xnor_conv(
     *,
     channels: int,
     thresholds: ArrayLike | None = None,
+    strides: PerAxis = 1,
+    padding: Padding = "SAME",
+    dilation: PerAxis = 1,
+    input_dilation: PerAxis = 1,
     groups: int = 1,
     pad_value: int = 0,
     implementation: Implementation | None = None,
-    **window: Any,
 ) -> jax.Array:
     """`binary_conv` for signs that are packed along their channels. Spare bits of both operands are ignored.
 
@@ -92,7 +95,8 @@ def xnor_conv(
         kernel_words: `pack_signs(kernel, axis=-2)`.
         channels: How many `x` has.
         thresholds: int32 `(feature,)`.
-        window: `strides`, `padding`, `dilation` and `input_dilation`, as in `binary_conv`.
+
+    The other arguments are those of `binary_conv`.
 
     Returns:
         Exact int32 `(..., *spatial, feature)`. With `thresholds`, the next layer's operand instead: uint32
@@ -110,7 +114,9 @@ def xnor_conv(
     check_words("kernel_words", kernel, -2, "channels // groups", channels // groups)
     *size, _, features = kernel.shape
     shapes = (*x.shape[:-1], channels), (*size, channels // groups, features)
-    geometry = convolution.geometry(*shapes, groups=groups, **window)
+    geometry = convolution.geometry(
+        *shapes, strides=strides, padding=padding, dilation=dilation, input_dilation=input_dilation, groups=groups
+    )
     operands = x, kernel, *check_thresholds(thresholds, features)
     return _convolve(operands, geometry, channels // groups, check_pad_value(pad_value), implementation)
 
@@ -119,15 +125,6 @@ def check_pad_value(pad_value: int) -> int:
     if pad_value not in (0, 1, -1):
         raise ValueError(f"pad_value is {pad_value!r}, but needs to be 0, 1 or -1")
     return int(pad_value)
-
-
-def convolve_padded(x: jax.Array, kernel: jax.Array, geometry: Geometry, pad_value: int, **options: Any) -> jax.Array:
-    """The ordinary convolution, with `pad_value` for padding. `options` are those of `convolution.convolve`."""
-    if pad_value:
-        x = convolution.pad(x, geometry, pad_value)
-        nothing = {"padding": ((0, 0),) * geometry.rank, "input_dilation": (1,) * geometry.rank}
-        geometry = dataclasses.replace(geometry, size=x.shape[-geometry.rank - 1 : -1], **nothing)  # type: ignore[arg-type]
-    return convolution.convolve(x, kernel, geometry, **options)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
@@ -143,7 +140,7 @@ def _binary_conv(
     def fast(*operands: jax.Array) -> jax.Array:
         return _convolve(operands, geometry, kernel.shape[-2], pad_value, implementation)
 
-    ordinary = functools.partial(convolve_padded, geometry=geometry, pad_value=pad_value, precision=precision)
+    ordinary = functools.partial(convolution.convolve, geometry=geometry, fill=pad_value, precision=precision)
     return differentiable(fast, ordinary, x, kernel, surrogate)
 
 
@@ -209,7 +206,7 @@ def _reference(
 ) -> jax.Array:
     if _has_narrow_groups(kernel, geometry, length):
         signs = as_signs(x, geometry.groups * length, -1, jnp.float32), as_signs(kernel, length, -2, jnp.float32)
-        sums = jnp.round(convolve_padded(*signs, geometry, pad_value))  # cuDNN's fast algorithms are not exact.
+        sums = jnp.round(convolution.convolve(*signs, geometry, fill=pad_value))  # cuDNN's fast algorithms round.
         return finish(sums.astype(jnp.int32), x, *thresholds)
 
     def rows(words: jax.Array, fill: int) -> jax.Array:

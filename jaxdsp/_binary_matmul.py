@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from . import _checks as checks
-from ._batch import align, by_row_shards
+from ._batch import by_row_shards, matmul
 from ._binary_product import (
     as_signs,
     as_words,
@@ -94,14 +94,9 @@ def binary_matmul(
         raise ValueError(f"b has shape {b.shape}, but needs {length} rows to go with a of shape {a.shape}")
     check_terms(length)
 
-    def ordinary(*signs: jax.Array) -> jax.Array:
-        rank = max(x.ndim for x in signs)
-        batched = [lax.expand_dims(x, range(rank - x.ndim)) for x in signs]
-        return jnp.matmul(*align(batched, rank - 2), precision=precision)
-
     def multiply(a: jax.Array) -> jax.Array:
         fast = functools.partial(MATMUL, ranks=(2, 2), implementation=implementation, length=length)
-        return differentiable(fast, ordinary, a, b, surrogate)
+        return differentiable(fast, functools.partial(matmul, precision=precision), a, b, surrogate)
 
     return multiply(a) if batch else by_row_shards(multiply, a)
 

@@ -44,9 +44,15 @@ class Geometry:
     @property
     def output_size(self) -> tuple[int, ...]:
         """The result's spatial shape."""
-        padded = (n + sum(p) for n, p in zip(_dilated(self.size, self.input_dilation), self.padding, strict=True))
-        axes = zip(padded, _dilated(self.window, self.dilation), self.strides, strict=True)
+        axes = zip(self.after_padding().size, _dilated(self.window, self.dilation), self.strides, strict=True)
         return tuple(max(0, (n - span) // stride + 1) for n, span, stride in axes)
+
+    def after_padding(self) -> "Geometry":
+        """The same convolution of the image that `pad` gives."""
+        size = tuple(
+            max(0, n + sum(p)) for n, p in zip(_dilated(self.size, self.input_dilation), self.padding, strict=True)
+        )
+        return dataclasses.replace(self, size=size, padding=((0, 0),) * self.rank, input_dilation=(1,) * self.rank)
 
     def planar(self) -> "Geometry":
         """The same convolution with two spatial axes: a sequence becomes an image of one row."""
@@ -149,10 +155,13 @@ def convolve(
     kernel: jax.Array,
     geometry: Geometry,
     *,
-    dtype: DTypeLike | None = None,
+    fill: float = 0,
+    preferred_element_type: DTypeLike | None = None,
     precision: lax.PrecisionLike = lax.Precision.HIGHEST,
 ) -> jax.Array:
-    """The ordinary convolution, padded with zeros and summed in `dtype`. `x` may have any number of leading axes."""
+    """The ordinary convolution, padded with `fill`. `x` may have any number of leading axes."""
+    if fill:
+        x, geometry = pad(x, geometry, fill), geometry.after_padding()
     batch, spatial = x.shape[: -geometry.rank - 1], "HW"[: geometry.rank]
     y = lax.conv_general_dilated(
         x.reshape(math.prod(batch), *x.shape[len(batch) :]),
@@ -164,7 +173,7 @@ def convolve(
         (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         geometry.groups,
         precision=precision,
-        preferred_element_type=dtype,
+        preferred_element_type=preferred_element_type,
     )
     return y.reshape(*batch, *y.shape[1:])
 
@@ -180,14 +189,17 @@ def _dilated(lengths: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]
 def _pads(
     padding: Padding, size: Sequence[int], spans: Sequence[int], strides: Sequence[int]
 ) -> tuple[tuple[int, int], ...]:
-    rank = len(size)
-    entries: Sequence[Any] = ()
-    if not isinstance(padding, str):
-        entries = padding if isinstance(padding, Sequence) else (padding,) * rank
-    elif padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
-        entries = lax.padtype_to_pads(size, spans, strides, padding.upper())
-    elif padding.upper() == "CAUSAL" and rank == 1:
-        entries = [(spans[0] - 1, 0)]
+    name = padding.upper() if isinstance(padding, str) else None
+    if name in ("SAME", "SAME_LOWER", "VALID"):
+        padding = lax.padtype_to_pads(size, spans, strides, name)
+    elif name == "CAUSAL" and len(size) == 1:
+        padding = [(spans[0] - 1, 0)]
+    return explicit_pads(padding, len(size))
+
+
+def explicit_pads(padding: Padding, rank: int) -> tuple[tuple[int, int], ...]:
+    """A `(before, after)` pair for each spatial axis, from padding that is given in numbers."""
+    entries: Sequence[Any] = padding if isinstance(padding, Sequence) else (padding,) * rank
     pairs = [tuple(entry) if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
     if len(pairs) != rank or not all(len(pair) == 2 and all(map(_is_integer, pair)) for pair in pairs):
         raise ValueError(

@@ -79,7 +79,7 @@ def test_dot_general_has_the_axes_of_lax(shapes, numbers):
     assert_close(jax.jit(nn.dot_general(EXACT), static_argnums=2)(a, b, numbers), lax.dot_general(a, b, numbers), 1e-6)
 
 
-@pytest.mark.parametrize("subscripts", ["mk,kn->nm", "km,nk", "...k,kn->n...", "kk,kn->n", "bm,bn->mbn"])
+@pytest.mark.parametrize("subscripts", ["mk,kn->nm", "km,nk", "...k,kn->n...", "kk,kn->n", "bm,bn->mbn", "ij,kl->k"])
 def test_einsum_never_swaps_its_operands(subscripts):
     table = oracle.table("low")
     a, b = oracle.operands(table, (3, 3), (3, 3))
@@ -173,6 +173,9 @@ def test_approximate_refuses_what_it_cannot_switch():
         with pytest.raises(ValueError, match=r"at \('layers', 1\).*where="):
             nn.approximate(model, COARSE)
         assert model.layers[0].dot_general is lax.dot_general
+    mixed = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nn.BinaryLinear(2, 2, rngs=rngs))
+    nn.approximate(mixed, COARSE, where=nnx.PathContains(0))
+    assert nn.approximate(mixed, None).layers[0].dot_general is lax.dot_general
     with pytest.raises(ValueError, match="chooses no layer"):
         nn.approximate(model, COARSE, where=nnx.Conv)
     with pytest.raises(TypeError, match="multiplier is a str"):

@@ -179,6 +179,19 @@ def test_any_module_freezes_and_the_original_is_untouched():
     assert model.stem.kernel.shape == (50, 10)
 
 
+def test_max_pool_takes_one_stride_and_padding_for_all_axes():
+    x = normal(2, 7, 6, 3)
+    assert_array_equal(nn.MaxPool((3, 3), 2, 1)(x), nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
+
+
+def test_real_inputs_are_not_rounded_to_tf32():
+    for layer, x in (
+        (linear(3, 2, binarize_input=False), normal(1, 3)),
+        (conv(3, 2, 3, binarize_input=False), normal(1, 4, 3)),
+    ):
+        assert "HIGHEST" in run.lower(layer, x).as_text()
+
+
 def test_stacked_layers_keep_packed_weights():
     stacked = jax.tree.map(lambda x: jnp.stack([x, -x]), nnx.Sequential(linear(9, 9), linear(9, 4)))
     each, x = jax.vmap(run, (0, None)), normal(5, 9)
@@ -230,6 +243,8 @@ def clip_for_another_model():
         (lambda: nn.freeze(linear(4, 2))(np.ones(5, np.float32)), ValueError, "needs 4 features"),
         (lambda: nn.clip_weights(limit=0), ValueError, "limit is 0"),
         (clip_for_another_model, ValueError, "none of the model's binary kernels"),
+        (lambda: linear(40, 8)(normal(2, 39)), ValueError, r"inputs has shape \(2, 39\), but needs 40 features"),
+        (lambda: nn.MaxPool(2), TypeError, "window_shape is 2"),
     ],
 )
 def test_bad_input(call, error, message):
@@ -237,12 +252,24 @@ def test_bad_input(call, error, message):
         call()
 
 
-def test_orbax_restores_a_frozen_model(tmp_path):
-    frozen, x = nn.freeze(perceptron()), normal(200, 50)
+class Blocks(nnx.Module):
+    def __init__(self):
+        self.blocks = nnx.List([nnx.data((linear(50, 50), norm(50))) for _ in range(2)])
+
+    def __call__(self, x):
+        for layer, normalise in self.blocks:
+            x += normalise(layer(x))
+        return x
+
+
+@pytest.mark.parametrize("network", [perceptron, Blocks])
+def test_orbax_restores_a_frozen_model(tmp_path, network):
+    x = normal(200, 50)
+    frozen = check_frozen(network(), x)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "frozen", frozen)
         checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "frozen", jax.eval_shape(lambda: nn.freeze(perceptron())))
+        restored = checkpointer.restore(tmp_path / "frozen", jax.eval_shape(lambda: nn.freeze(network())))
     assert_array_equal(run(restored, x), run(frozen, x))
 
 

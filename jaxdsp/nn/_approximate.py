@@ -88,6 +88,8 @@ def approximate[Model: nnx.Module](
         check_multiplier(multiplier)
     is_chosen, layers = nnx.filterlib.to_predicate(where), []
     for path, layer in nnx.iter_modules(model):
+        if multiplier is None and isinstance(layer, _WITHOUT_HOOK):
+            continue  # It cannot have been switched.
         if isinstance(layer, (*_HOOKS, *_WITHOUT_HOOK)) and is_chosen(path, layer):
             layers.append((path, layer))
             if isinstance(layer, nnx.MultiHeadAttention):

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 
 from .. import _convolution as convolution
-from .._binary_conv import binary_conv, check_pad_value, convolve_padded, xnor_conv
+from .._binary_conv import binary_conv, check_pad_value, xnor_conv
 from .._binary_matmul import binary_matmul, xnor_matmul
 from .._operation import Implementation
 from .._signs import Surrogate, sign, signed_numbers, slope_of
@@ -24,6 +24,7 @@ class BinaryLayer(nnx.Module):
     in_features: int
     dtype: Any
     param_dtype: Any
+    precision: Any
     promote_dtype: Any
     preferred_element_type: Any
 
@@ -51,15 +52,25 @@ class BinaryLayer(nnx.Module):
     def weight_dtype(self) -> Any:
         return self.dtype or self.param_dtype
 
+    @property
+    def real_product(self) -> dict[str, Any]:
+        """The options of a product in floats. TF32 would change signs further on, so it is not the default."""
+        return {"precision": self.precision or "highest", "preferred_element_type": self.preferred_element_type}
+
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         return self.apply(inputs, self.kernel[...], out_sharding)
 
     def apply(self, inputs: jax.Array, kernel: jax.Array, out_sharding: Any) -> jax.Array:
+        self.check_features(inputs)
         if self.binarize_input:  # Only the signs of the inputs count, so their dtype is not the result's.
             inputs, kernel = self.promote_dtype((signed_numbers("inputs", inputs), kernel), dtype=self.weight_dtype)
         else:
             inputs, kernel = self.promote_dtype((inputs, kernel), dtype=self.dtype)
         return self.finish(self.sums(inputs, kernel), kernel.dtype, out_sharding)
+
+    def check_features(self, inputs: jax.Array) -> None:
+        if jnp.shape(inputs)[-1:] != (self.in_features,):
+            raise ValueError(f"inputs has shape {jnp.shape(inputs)}, but needs {self.in_features} features")
 
     def finish(self, sums: jax.Array, dtype: Any, out_sharding: Any = None) -> jax.Array:
         """Scales the sums and adds the bias."""
@@ -91,8 +102,7 @@ class BinaryLinear(BinaryLayer, nnx.Linear):
     def sums(self, inputs: jax.Array, kernel: jax.Array) -> jax.Array:
         if not self.binarize_input:
             along = (((inputs.ndim - 1,), (0,)), ((), ()))
-            signs, wider = sign(kernel, surrogate=self.surrogate), self.preferred_element_type
-            return self.dot_general(inputs, signs, along, precision=self.precision, preferred_element_type=wider)
+            return self.dot_general(inputs, sign(kernel, surrogate=self.surrogate), along, **self.real_product)
         y = binary_matmul(
             _as_rows(inputs),
             kernel,
@@ -142,9 +152,7 @@ class BinaryConv(BinaryLayer, nnx.Conv):
         if self.mask is not None:
             signs *= jnp.asarray(self.mask, signs.dtype)
         geometry = convolution.geometry(x.shape, kernel.shape, **window)
-        return convolve_padded(
-            x, signs, geometry, self.pad_value, precision=self.precision, dtype=self.preferred_element_type
-        )
+        return convolution.convolve(x, signs, geometry, fill=self.pad_value, **self.real_product)
 
     def packed_sums(self, inputs: jax.Array, kernel: jax.Array, thresholds: jax.Array | None) -> jax.Array:
         x, window = self._window(inputs)
@@ -172,11 +180,14 @@ class MaxPool(nnx.Module):
     """`nnx.max_pool` as a layer, which `freeze` can run on packed signs. The strides default to the window."""
 
     def __init__(
-        self, window_shape: Sequence[int], strides: Sequence[int] | None = None, padding: Any = "VALID"
+        self, window_shape: Sequence[int], strides: convolution.PerAxis = None, padding: Any = "VALID"
     ) -> None:
-        self.window_shape = tuple(window_shape)
-        self.strides = self.window_shape if strides is None else tuple(strides)
-        self.padding = padding if isinstance(padding, str) else tuple(map(tuple, padding))
+        if not isinstance(window_shape, Sequence):
+            raise TypeError(f"window_shape is {window_shape!r}, but needs a size for each spatial axis, such as (2, 2)")
+        rank = len(window_shape)
+        self.window_shape = convolution.per_axis("window_shape", window_shape, rank)
+        self.strides = convolution.per_axis("strides", window_shape if strides is None else strides, rank)
+        self.padding = padding if isinstance(padding, str) else convolution.explicit_pads(padding, rank)
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         return nnx.max_pool(inputs, self.window_shape, self.strides, self.padding)

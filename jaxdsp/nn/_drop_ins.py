@@ -41,8 +41,9 @@ class DropIn:
         inputs, output, _ = opt_einsum.parser.parse_einsum_input((subscripts, a, b))
         left, right = inputs.split(",")
         batch = "".join(c for c in output if c in left and c in right)
-        rows = "".join(c for c in output if c not in right)
-        columns = "".join(c for c in output if c not in left)
+        # An axis that only one operand has is summed last, so that every product goes through the multiplier.
+        rows = "".join(dict.fromkeys(c for c in output + left if c not in right))
+        columns = "".join(dict.fromkeys(c for c in output + right if c not in left))
         summed = "".join(dict.fromkeys(c for c in left if c in right and c not in output))
         a, b = jnp.einsum(f"{left}->{batch}{rows}{summed}", a), jnp.einsum(f"{right}->{batch}{summed}{columns}", b)
         leading, a_summed = a.shape[: len(batch + rows)], a.shape[len(batch + rows) :]

@@ -38,7 +38,29 @@ def freeze(model: nnx.Module) -> Any:
         raise ValueError("model is frozen already, in whole or in part, but must be the trained model")
     model = nnx.clone(model)
     model.eval()
-    return nnx.recursive_map(_fold_sequence, nnx.recursive_map(_pack, model))
+    for step in (_pack, _fold_sequence, _make_restorable):
+        model = _replace_modules(step, model)
+    return model
+
+
+def _replace_modules(replace: Callable[[Any], Any], model: nnx.Module) -> Any:
+    """Replaces each module in place, innermost first. Unlike `nnx.recursive_map`, it enters lists, tuples and dicts."""
+    seen: dict[int, list[Any]] = {}  # Each module, which must outlive its id, and then its replacement.
+
+    def visit(node: Any) -> Any:
+        if type(node) in (list, tuple):
+            return type(node)(map(visit, node))
+        if type(node) is dict:
+            return {key: visit(value) for key, value in node.items()}
+        if not isinstance(node, nnx.Pytree):
+            return node
+        if id(node) not in seen:
+            seen[id(node)] = [node]
+            vars(node).update(visit(vars(node)))
+            seen[id(node)].append(replace(node))
+        return seen[id(node)][-1]
+
+    return visit(model)
 
 
 def _acts_as(layer: Any, kind: type) -> bool:
@@ -50,7 +72,7 @@ def _function(layer: Layer) -> Layer:
     return layer.func if isinstance(layer, functools.partial) else layer
 
 
-def _pack(path: Any, node: Any) -> Any:
+def _pack(node: Any) -> Any:
     """Packs a binary layer's weights, and makes a sequence of sequences one plain list."""
     if _acts_as(node, BinaryLayer):
         kernel = node.kernel[...]
@@ -70,14 +92,18 @@ def _as_module(layer: Layer) -> Layer:
     return layer
 
 
-def _fold_sequence(path: Any, node: Any) -> Any:
+def _fold_sequence(node: Any) -> Any:
     if _acts_as(node, nnx.Sequential):
         remaining, layers = list(node.layers), []
         while remaining:
             folded, remaining = _fold(remaining[0], remaining[1:])
             layers += folded
-        node.layers = Layers(layers)
+        node.layers = nnx.List(layers)
     return node
+
+
+def _make_restorable(node: Any) -> Any:
+    return Layers(node) if type(node) is nnx.List else node
 
 
 def _takes_bits(layer: Layer) -> bool:

@@ -1,6 +1,6 @@
 """Layers of a frozen binary network. Between them, uint32 arrays are signs packed along the last axis."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,12 +18,13 @@ class Frozen(nnx.Variable[jax.Array]):
 
 
 class Layers(nnx.Module):
-    """The layers of a frozen sequence. Orbax cannot restore an `nnx.List`, whose keys mix numbers and names."""
+    """A frozen model's `nnx.List`. Orbax cannot restore the original, whose keys mix numbers and names."""
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    def __init__(self, layers: nnx.List) -> None:
         self.count = len(layers)
         for i, layer in enumerate(layers):
-            setattr(self, f"layer_{i}", layer)
+            holds_data = any(map(nnx.is_data, jax.tree.leaves(layer, nnx.is_data)))  # A tuple of modules, say.
+            setattr(self, f"layer_{i}", nnx.data(layer) if holds_data else layer)
 
     def __len__(self) -> int:
         return self.count
@@ -55,8 +56,7 @@ class FrozenLayer(nnx.Module):
         if not layer.takes_bits:
             return layer.apply(inputs, unpack_signs(self.words[...], self.length, -2, dtype), out_sharding)
         if inputs.dtype != jnp.uint32:
-            if inputs.shape[-1:] != (layer.in_features,):
-                raise ValueError(f"inputs has shape {inputs.shape}, but needs {layer.in_features} features")
+            layer.check_features(inputs)
             inputs = pack_signs(signed_numbers("inputs", inputs).astype(dtype))
         if self.thresholds is None:
             return layer.finish(layer.packed_sums(inputs, self.words[...], None), dtype, out_sharding)
