@@ -1,5 +1,6 @@
 """Beamforming weights from an array's geometry."""
 
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ from . import _checks
 
 SPEED_OF_LIGHT = 299_792_458.0
 _LONGEST_DIRECTION = 1.5  # This catches angles and positions, yet admits the corners of a square all-sky grid.
+_HARMLESS_TURNS = 1000  # float32 holds so many within 0.05 degrees.
 
 # Float64 NumPy where a value is concrete, and a JAX array where it is traced.
 type Values = Any
@@ -30,8 +32,8 @@ def steering_weights(
     """`gain * exp(2 pi i f (delay - r.s / c))`: the weights that point beams in `directions`.
 
     Concrete arguments are reduced to fractions of a turn in float64 on the host, so this function is not jitted.
-    With x64 off a traced argument is float32, which costs degrees on long baselines. To track or fit under `jit` or
-    `grad`, keep the geometry concrete and trace only `gains` and the two small offsets.
+    With x64 off a traced argument is float32, which costs degrees on long baselines and draws a warning. To track or
+    fit under `jit` or `grad`, keep the geometry concrete and trace only `gains` and the two small offsets.
 
     Args:
         positions: metres, `(antenna, 3)`.
@@ -64,6 +66,7 @@ def steering_weights(
         paths["gains"] = jnp.asarray(gains).astype(complex_)
     paths = _per_path(paths, len(f), len(r))
     gain = paths.pop("gains", None)
+    _warn_of_rounding(positions=r, directions=s, frequencies=f, delays=paths.get("delays", np.zeros(1)))
 
     seconds = [_geometric_delays(r, s), *paths.values()]
     if direction_offsets is not None:
@@ -98,9 +101,31 @@ def _vectors(name: str, value: ArrayLike, axis: str) -> Values:
 
 def _per_path(arrays: dict[str, Values], channels: int, antennas: int) -> dict[str, Values]:
     """Values that broadcast to (channel, pol, antenna), each with the four axes of the weights."""
+    for name, a in arrays.items():
+        if a.ndim == 2 and len(a) == channels > 3:
+            raise ValueError(
+                f"{name} has shape {a.shape}, which would mean {channels} pols. For a value in each channel it needs "
+                f"(channel, pol, antenna): pass {name}[:, None]"
+            )
     pols = next((a.shape[-2] for a in arrays.values() if a.ndim > 1 and a.shape[-2] != 1), 1)
     shape = (channels, pols, antennas)
     return {name: _checks.broadcastable(name, a, shape)[:, None] for name, a in arrays.items()}
+
+
+def _warn_of_rounding(**geometry: Values) -> None:
+    """Warns of traced float32 geometry, unless the concrete part shows that it has few enough turns."""
+    traced = [name for name, values in geometry.items() if values.dtype == np.float32]
+    if traced == ["directions"]:
+        largest = {name: np.abs(values).max(initial=0) for name, values in geometry.items() if name not in traced}
+        if largest["frequencies"] * largest["positions"] / SPEED_OF_LIGHT < _HARMLESS_TURNS:
+            return
+    if traced:
+        warnings.warn(
+            f"steering_weights got {', '.join(traced)} as traced float32, which can cost degrees of phase on long "
+            "baselines or delays. Keep them concrete and trace delay_offsets= or direction_offsets=, or turn x64 on",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _geometric_delays(positions: Values, directions: Values) -> Values:

@@ -1,5 +1,7 @@
 """steering_weights against its formula in NumPy float64, and its derivatives against finite differences."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,9 +50,22 @@ def test_traced_corrections_leave_concrete_geometry_exact():
 
 def test_traced_geometry_is_float32_unless_x64_is_on():
     expected = formula(delays=DELAYS)
-    assert 0.1 < degrees_off(jax.jit(steering_weights)(*GEOMETRY, delays=DELAYS), expected) < 10
-    with jax.enable_x64():
+    with pytest.warns(RuntimeWarning, match="positions, directions, frequencies, delays as traced float32"):
+        assert 0.1 < degrees_off(jax.jit(steering_weights)(*GEOMETRY, delays=DELAYS), expected) < 10
+    with jax.enable_x64(), warnings.catch_warnings(action="error"):
         assert degrees_off(jax.jit(steering_weights)(*GEOMETRY, delays=DELAYS), expected) < 1e-4
+
+
+def test_traced_directions_warn_only_where_they_lose_phase():
+    def weights(metres):
+        positions = POSITIONS * metres / np.abs(POSITIONS).max()
+        traced = jax.jit(lambda directions: steering_weights(positions, directions, FREQUENCIES))(DIRECTIONS)
+        return traced, steering_weights(positions, DIRECTIONS, FREQUENCIES)
+
+    with warnings.catch_warnings(action="error"):
+        assert degrees_off(*weights(200)) < 0.1
+    with pytest.warns(RuntimeWarning, match="got directions as traced"):
+        weights(4000)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +132,7 @@ def test_derivatives_of_beam_power(name, unit, start):
         ({"gains": np.ones((1, 3, 2, 5))}, ValueError, r"gains has shape \(1, 3, 2, 5\)"),
         ({"delays": np.zeros((2, 5)), "gains": np.ones((3, 5))}, ValueError, r"gains has shape \(3, 5\).*\(3, 2, 5\)"),
         ({"direction_offsets": np.zeros(2)}, ValueError, r"direction_offsets has shape \(2,\).*\(4, 3\)"),
+        ({"frequencies": np.ones(4), "gains": np.ones((4, 5))}, ValueError, "gains has shape .* would mean 4 pols"),
         ({"delay_offsets": 1j}, TypeError, "delay_offsets has dtype complex128.*real"),
     ],
 )
