@@ -10,11 +10,9 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from . import _checks
-from ._correlate import INT32_SAMPLES, correlate
+from ._correlate import correlate, exact_sums
 from ._operation import Implementation
 from ._wide import Wide
-
-WINDOW = 2**15  # Its sums fit in int32, and it divides the usual lengths.
 
 
 @jax.tree_util.register_dataclass
@@ -88,8 +86,8 @@ def accumulate(
     """
     x = _checks.complex_array("voltages", voltages, _checks.VOLTAGE_AXES)
     shape = _checks.complex_shape(x)
-    if shape[-3] >= 2**31 - WINDOW:
-        raise ValueError(f"voltages has {shape[-3]} samples, but one call takes fewer than {2**31 - WINDOW}")
+    if shape[-3] >= 2**31:
+        raise ValueError(f"voltages has {shape[-3]} samples, but one call takes fewer than 2^31")
     state = Accumulator.zeros_like(x) if state is None else _continued(state, x)
     mask = _checks.mask("valid", True if valid is None else valid, shape)
     if valid is not None:
@@ -97,7 +95,7 @@ def accumulate(
 
     sums: Wide | tuple[jax.Array, jax.Array]
     if isinstance(state.sums, Wide):
-        sums = state.sums.plus(_exact(x, implementation))
+        sums = state.sums.plus(exact_sums(x, implementation))
     else:
         total, term = state.sums[0], state.sums[1] + correlate(x, implementation=implementation)
         new = total + term
@@ -116,16 +114,6 @@ def _continued(state: Accumulator, x: jax.Array) -> Accumulator:
     return state
 
 
-def _exact(x: jax.Array, implementation: Implementation | None) -> Wide:
-    sums = functools.partial(correlate, dtype=jnp.int32, implementation=implementation)
-    samples = x.shape[-4]
-    if samples <= INT32_SAMPLES:
-        return Wide.of(sums(x))
-    whole = samples // WINDOW * WINDOW
-    total = Wide.total(jnp.moveaxis(sums(x[..., :whole, :, :, :], integrate=WINDOW), -6, 0))
-    return total if whole == samples else total.plus(Wide.of(sums(x[..., whole:, :, :, :])))
-
-
 def _counts(mask: jax.Array, samples: int, implementation: Implementation | None) -> Wide:
     """Counts that broadcast to the baselines. Only a mask that varies in both time and input needs correlating."""
     if mask.shape[-3] == 1:
@@ -134,4 +122,4 @@ def _counts(mask: jax.Array, samples: int, implementation: Implementation | None
     if mask.shape[-2:] == (1, 1):
         return Wide.of(mask.sum(-3, jnp.int32)[..., None, None])
     ones = jnp.stack([mask, jnp.zeros_like(mask)], -1).astype(jnp.int8)
-    return Wide(*(half[..., 0] for half in _exact(ones, implementation)))
+    return Wide(*(half[..., 0] for half in exact_sums(ones, implementation)))

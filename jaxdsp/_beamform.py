@@ -100,7 +100,8 @@ def incoherent_power(voltages: ArrayLike, *, integrate: int = 1, average: bool =
     x = _checks.complex_array("voltages", voltages, _checks.VOLTAGE_AXES)
     *batch, samples, _, _ = _checks.complex_shape(x)
     length = _checks.window(integrate, samples)
-    power = reference.sample_power(x).reshape(*batch, samples // length, length).sum(-1)
+    power = _sample_power(x, ranks=[x.ndim - len(batch) - 1], implementation=None)
+    power = power.reshape(*batch, samples // length, length).sum(-1)
     return power / length if average else power
 
 
@@ -177,6 +178,7 @@ def _cuda_pullback(site: Site, *arrays: jax.Array, wrt: tuple[int, ...], **param
     return [gradient_kernel.pullback(site.gpu, site.items, *arrays, for_weights=i == 1, **params) for i in wrt]
 
 
+_sample_power = Operation("sample_power", {"reference": reference.sample_power})
 _beamform = Operation(
     "beamform",
     {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas},

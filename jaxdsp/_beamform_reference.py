@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ._operation import Site
@@ -60,21 +59,12 @@ def _exact(int32_sums: Callable[[slice], list[jax.Array]], antennas: int) -> lis
     return [Wide.total(jnp.stack(parts)).to_float32() for parts in zip(*groups, strict=True)]
 
 
-def sample_power(voltages: jax.Array) -> jax.Array:
-    """`abs(x)**2` summed over pols and antennas."""
-    if voltages.dtype != jnp.int8:
-        return (voltages.real**2 + voltages.imag**2).sum((-2, -1))
-    x = lax.collapse(voltages, voltages.ndim - 3, voltages.ndim - 1)
-
-    def whole(x: jax.Array) -> jax.Array:
-        return (x.astype(jnp.int32) ** 2).sum((-2, -1), jnp.int32)
-
-    def by_parts(x: jax.Array) -> jax.Array:  # XLA's CPU back end would store the squares of a plain sum.
-        squares = tuple(x[..., part].astype(jnp.int32) ** 2 for part in (0, 1))
-        sums = lax.reduce(squares, (np.int32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), (x.ndim - 2,))
-        return sums[0] + sums[1]
-
-    return _exact(lambda some: [lax.platform_dependent(x[..., some, :], cpu=by_parts, default=whole)], x.shape[-2])[0]
+def sample_power(site: Site, sample: jax.Array) -> jax.Array:
+    """`abs(x)**2` summed over one sample's pols and antennas."""
+    if sample.dtype != jnp.int8:
+        return (sample.real**2 + sample.imag**2).sum()
+    x = lax.collapse(sample, 0, 2)
+    return _exact(lambda some: [(x[some].astype(jnp.int32) ** 2).sum(dtype=jnp.int32)], len(x))[0]
 
 
 def _beam_voltages(voltages: jax.Array, weights: jax.Array, on_cpu: bool) -> list[jax.Array]:

@@ -17,6 +17,7 @@ from ._wide import Wide
 from .ffi import correlate as kernels
 
 INT32_SAMPLES = 65_535  # A sample adds at most 2 * 128**2 to a visibility.
+_HALVES = np.dtype(np.uint32)  # As a result's dtype: the high and the low word of each sum, on one more axis.
 _CHUNK_ELEMENTS = 2**23  # XLA may copy or widen an operand, so the reference takes this many values at a time.
 
 
@@ -46,15 +47,29 @@ def correlate(
         `dtype` adds a last axis of 2.
     """
     x = _checks.complex_array("voltages", voltages, _checks.VOLTAGE_AXES)
-    *batch, samples, pols, antennas = shape = _checks.complex_shape(x)
+    samples = _checks.complex_shape(x)[-3]
     length = samples if integrate is None else _checks.window(integrate, samples)
     windows = () if integrate is None else (samples // length,)
     if average and length == 0:
         raise ValueError(f"voltages has shape {x.shape}, but average=True needs at least one sample")
     dtype = _result_dtype(dtype, x.dtype, length, average)
+    return _matrices(x, windows, length, implementation=implementation, dtype=dtype, average=bool(average))
+
+
+def exact_sums(x: jax.Array, implementation: Implementation | None) -> Wide:
+    """`correlate` of int8 voltages of any length as integers, with x64 on or off."""
+    samples = x.shape[-4]
+    if samples <= INT32_SAMPLES:
+        return Wide.of(correlate(x, dtype=jnp.int32, implementation=implementation))
+    halves = _matrices(x, (), samples, implementation=implementation, dtype=_HALVES, average=False)
+    return Wide(lax.bitcast_convert_type(halves[..., 0], jnp.int32), halves[..., 1])
+
+
+def _matrices(x: jax.Array, windows: tuple[int, ...], length: int, **options: Any) -> jax.Array:
+    """Applies the operation, whose item is one window with its pols and antennas on one axis."""
+    *batch, _, pols, antennas = shape = _checks.complex_shape(x)
     item = (length, pols * antennas, *x.shape[len(shape) :])
-    x = reshape_items(x, len(batch), (*windows, *item))
-    matrices = _correlate(x, ranks=[len(item)], implementation=implementation, dtype=dtype, average=bool(average))
+    matrices = _correlate(reshape_items(x, len(batch), (*windows, *item)), ranks=[len(item)], **options)
     rank = len(batch) + len(windows)
     # One axis at a time: under vmap, JAX cannot carry an explicit sharding through a reshape that splits two.
     rows = reshape_items(matrices, rank, (pols, antennas, *matrices.shape[rank + 1 :]))
@@ -104,8 +119,10 @@ def _result_dtype(asked: DTypeLike | None, given: np.dtype, samples: int, averag
 
 def _finish(sums: jax.Array | Wide, samples: int, dtype: np.dtype, average: bool) -> jax.Array:
     """The result, from exact sums `(input, input, 2)`."""
-    if dtype == jnp.int32:
-        return lax.bitcast_convert_type(sums.low, jnp.int32) if isinstance(sums, Wide) else sums
+    if not isinstance(sums, Wide) and dtype == jnp.int32:
+        return sums
+    if isinstance(sums, Wide) and dtype == _HALVES:
+        return jnp.stack([lax.bitcast_convert_type(sums.high, jnp.uint32), sums.low], -1)
     if dtype == jnp.complex64:
         pairs = sums.to_float32() if isinstance(sums, Wide) else sums.astype(jnp.float32)
     else:

@@ -45,6 +45,14 @@ def test_a_million_samples_of_the_most_negative_value_under_scan():
     assert (sums.ravel().tolist(), counts.item()) == ([32768 * 1_000_005, 0], 1_000_005)
 
 
+def test_a_long_call_is_exact_and_counts_each_baseline(implementation, rng):
+    voltages, valid = int8(rng, 2, 70_001, 1, 2, 2), rng.random((70_001, 1, 2)) < 0.99
+    voltages[0, :, 0] = (-128, -128), (127, 127)  # Their product's sum is below -2^31.
+    sums, counts = jaxdsp.accumulate(None, voltages, valid, implementation=implementation).exact()
+    assert_close((as_complex(sums), counts), flagged_sums(voltages, np.broadcast_to(valid, voltages.shape[:-1])))
+    assert sums.min() < -(2**31)
+
+
 def test_counts_pass_two_to_the_32():
     voltages = np.ones((5, 1, 1, 2), np.int8)
     empty = jaxdsp.Accumulator.zeros_like(voltages)

@@ -33,6 +33,7 @@ def test_the_gradient_of_shared_weights_counts_each_item_once(rng):
     [
         (jaxdsp.correlate, [(64, 16384, 2, 64)]),
         (jaxdsp.correlate, [(2**21, 2, 32)]),
+        (jaxdsp.incoherent_power, [(64, 16384, 2, 64)]),
         (jaxdsp.beamform_power, [(64, 1, 2, 64), (64, 16384, 2, 64)]),
     ],
 )
