@@ -52,6 +52,7 @@ class Kernel:
         shared_bytes: Dynamic shared memory.
         wgmma: Functions to define, each a name and an instruction shape (see `wgmma_source`).
         zeroed: Whether the results must hold zeros when the kernel starts.
+        in_place: Whether the last operand becomes the first result, which keeps what the kernel does not write.
     """
 
     file: str
@@ -64,6 +65,7 @@ class Kernel:
     maps: tuple[TensorMap, ...] = ()
     wgmma: Mapping[str, str] = dataclasses.field(default_factory=dict)
     zeroed: bool = False
+    in_place: bool = False
 
     @property
     def name(self) -> str:

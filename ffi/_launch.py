@@ -111,13 +111,14 @@ def _lower(ctx: Any, *values: Any, kernel: Kernel, gpu: Gpu, batch_rank: int, **
         }
     cubin = _nvrtc.compile_cubin(kernel.source(), kernel.name, gpu.architecture)
     grid = [kernel.blocks, kernel.items_per_block, kernel.max_blocks or 0]
-    return jax.ffi.ffi_lowering(TARGET, extra_attributes=partitioning)(
+    aliases, fill = ({len(values) - 1: 0}, -1) if kernel.in_place else (None, 0 if kernel.zeroed else POISON)
+    return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=aliases, extra_attributes=partitioning)(
         ctx,
         *values,
         image=cubin.image,
         key=cubin.key,
         name=kernel.name,
-        launch=np.array([batch_rank, *grid, kernel.threads, kernel.shared_bytes, 0 if kernel.zeroed else POISON], "i8"),
+        launch=np.array([batch_rank, *grid, kernel.threads, kernel.shared_bytes, fill], "i8"),
         maps=np.array([word for view in kernel.maps for word in view.words()], "i8"),
     )
 
