@@ -9,6 +9,19 @@ from . import ceil_div
 
 type Term = tuple[tuple[int, int], tuple[int, int]]  # Each operand's significand bits: first, and one past the last.
 
+SCRATCH_BYTES = 60 * 2**20  # What intermediate arrays may take, however small the operands are.
+_SPLIT_BYTES = 17 * 2**20  # The most that the partial sums of `split_depth` take: a tile for each multiprocessor.
+
+
+def scratch_bytes(items: int, array_bytes: int) -> int:
+    """What intermediate arrays may take for each item, if its operands and result take `array_bytes`."""
+    return max(SCRATCH_BYTES // items, array_bytes // 4)
+
+
+def split_bytes(items: int, sums: int) -> int:
+    """What to set aside for each item's partial sums. Only a result that cannot fill the GPU has any."""
+    return _SPLIT_BYTES // items if 8 * items * sums <= _SPLIT_BYTES else 0
+
 
 def split_depth(length: int, blocks: int, room: int, shortest: int) -> tuple[int, int]:
     """Cuts a sum of `length` pieces among blocks, where `blocks` leave `room` unfilled: how many runs, and how long."""

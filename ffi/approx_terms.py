@@ -4,6 +4,7 @@ Images are `(image, height, width, channel)`, and results `(output pixel, featur
 Weights are `(tap, channel // groups, feature)`. kernels/approx_terms.cuh has the rest.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -13,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import Gpu, Kernel, Unsupported, ceil_div, launch
-from .approx_grid import Term, braced, split_depth, sum_splits
+from .approx_grid import Term, braced, scratch_bytes, split_depth, sum_splits
 from .approx_tiling import Problem, plan
+
+_TYPES = {1: "u8", 2: "u16", 4: "float"}  # By their bytes.
 
 
 class Window(Protocol):
@@ -38,11 +41,17 @@ def truncated(
     gpu: Gpu, items: int, x: jax.Array, weights: jax.Array, terms: Sequence[Term], window: Window | None = None
 ) -> jax.Array:
     """The float32 sums over `terms` of a span of `x`'s significand bits times a span of the weights', none above 8."""
-    constants: dict[str, Any] = {"Element": "float", "Sum": "float", "PRODUCTS": len(terms), "CODES": 0}
+    constants: dict[str, Any] = {"Sum": "float", "PRODUCTS": len(terms), "CODES": 0}
     for prefix, spans in zip(("", "WEIGHT_"), zip(*terms, strict=True), strict=True):
         first, last = zip(*spans, strict=True)
         constants |= {f"{prefix}FIRST_BITS": braced(first), f"{prefix}LAST_BITS": braced(last)}
-    return _multiply(gpu, items, x, weights, np.zeros(1, np.int32), window, constants)
+    rows = len(x) * (math.prod(window.output_size) if window else 1)
+    scratch = scratch_bytes(items, x.nbytes + weights.nbytes + 4 * rows * weights.shape[-1])
+    # Where the high halves of x's floats are all that counts, a copy of them pays if the tiles read it many times.
+    reads = rows * math.prod(weights.shape[:2]) * ceil_div(weights.shape[-1], 128) / x.size
+    if max(last for (_, last), _ in terms) <= 8 and reads >= 8 and 2**20 <= x.size <= scratch // 3:
+        x, scratch = (x.view(jnp.uint32) >> 16).astype(jnp.uint16), scratch - 2 * x.size
+    return _multiply(gpu, items, x, weights, np.zeros(1, np.int32), window, constants, scratch)
 
 
 def factored(
@@ -52,12 +61,17 @@ def factored(
     weights: jax.Array,
     factors: tuple[np.ndarray, np.ndarray],
     window: Window | None = None,
+    scratch: int | None = None,
 ) -> jax.Array:
-    """The int32 sums of `left[x] . right[weights]`, for codes and their int8 `factors` `(code, term)`."""
+    """The int32 sums of `left[x] . right[weights]`, for codes and their int8 `factors` `(code, term)`.
+
+    Intermediate arrays take at most `scratch` bytes an item, or by default what `scratch_bytes` allows.
+    """
     words = np.stack([factor_words(np.pad(side, [(0, 1), (0, 0)])) for side in factors])
-    constants = {"Element": f"u{8 * x.itemsize}", "Sum": "int", "PRODUCTS": 2 * words.shape[1], "CODES": words.shape[2]}
+    products = ceil_div(factors[0].shape[1], 2)
+    constants = {"Sum": "int", "PRODUCTS": products, "CODES": words.shape[2]}
     no_spans = dict.fromkeys(["FIRST_BITS", "LAST_BITS", "WEIGHT_FIRST_BITS", "WEIGHT_LAST_BITS"], "{0}")
-    return _multiply(gpu, items, x, weights, words, window, constants | no_spans)
+    return _multiply(gpu, items, x, weights, words, window, constants | no_spans, scratch)
 
 
 def factor_words(factors: np.ndarray) -> np.ndarray:
@@ -85,6 +99,7 @@ def _multiply(
     factors: np.ndarray,
     window: Window | None,
     constants: dict[str, Any],
+    scratch: int | None,
 ) -> jax.Array:
     gpu.require(80)
     taps, true_channels, features = weights.shape
@@ -102,16 +117,19 @@ def _multiply(
     )
     if max(problem.rows // 4, taps * problem.channels * groups, features) >= 2**28:
         raise Unsupported("it takes fewer than 2^30 rows, and fewer than 2^28 columns and elements of a row")
-    tiling = plan(gpu, items, problem)
-    splits, run = split_depth(ceil_div(problem.steps, tiling.steps), items * tiling.tiles, gpu.multiprocessors, 4)
+    tiling = plan(gpu, items, problem, scratch)
+    blocks = items * tiling.launches * tiling.tiles
+    splits, run = split_depth(ceil_div(problem.steps, tiling.steps), blocks, gpu.multiprocessors, 4)
 
     x = _pad_groups(x, true_channels, problem.channels)
     weights = jnp.pad(weights, [(0, 0), (0, problem.channels - true_channels), (0, 0)])
     weight_columns = problem.columns
-    if tiling.raw and weight_columns * x.itemsize % 4:  # No asynchronous copy is shorter than 4 bytes.
+    if tiling.raw and weight_columns * weights.itemsize % 4:  # No asynchronous copy is shorter than 4 bytes.
         weight_columns += -weight_columns % 16
         weights = _pad_groups(weights, problem.columns, weight_columns)
     constants = constants | {
+        "Element": _TYPES[x.itemsize],
+        "Weight": _TYPES[weights.itemsize],
         "COLUMNS": problem.columns,
         "WEIGHT_COLUMNS": weight_columns,
         "TAPS": taps,
@@ -119,19 +137,16 @@ def _multiply(
         "TRUE_CHANNELS": true_channels,
         "GROUPS": groups,
         "TILE_COLUMNS": tiling.columns,
+        "STRIPS": tiling.strips,
     }
-    lookup = jnp.asarray(factors)
-    if not tiling.raw:
-        steps = splits * run * tiling.steps
-        blocks = tiling.column_tiles * steps
-        expand = Kernel("approx_expand.cu", constants | {"ALL_STEPS": steps}, blocks, threads=2 * tiling.columns)
-        weights = launch(gpu, expand, (weights, lookup), jax.ShapeDtypeStruct((blocks, tiling.step_bytes), jnp.uint8))
+    steps = splits * run * tiling.steps
+    expand = Kernel("approx_expand.cu", constants | {"ALL_STEPS": steps}, tiling.strips * steps, 2 * tiling.columns)
 
     constants |= _geometry(x.shape, window) | {
         "ROWS": problem.rows,
         "SKEWED": problem.skewed,
         "COPY_BYTES": 16 if problem.skewed else math.gcd(16, problem.channels * x.itemsize),
-        "WEIGHT_COPY_BYTES": max(4, math.gcd(16, weight_columns * x.itemsize)),
+        "WEIGHT_COPY_BYTES": max(4, math.gcd(16, weight_columns * weights.itemsize)),
         "RAW_WEIGHTS": tiling.raw,
         "ROW_TILES": tiling.row_tiles,
         "STEPS": tiling.steps,
@@ -152,7 +167,18 @@ def _multiply(
         wgmma={"product": instruction} if gpu.wgmma else {},
     )
     result = jax.ShapeDtypeStruct((splits, problem.rows, features), jnp.int32 if problem.codes else jnp.float32)
-    return sum_splits(launch(gpu, kernel, (x, weights, lookup), result))
+    expanded = jax.ShapeDtypeStruct((expand.blocks, tiling.step_bytes), jnp.uint8)
+    lookup = jnp.asarray(factors)
+
+    def fill_columns(index: int | jax.Array, earlier: jax.Array | None) -> jax.Array:
+        # The last launch overlaps its neighbour.
+        start = jnp.full(1, jnp.minimum(index * tiling.strips, tiling.column_tiles - tiling.strips), jnp.int32)
+        terms = weights if tiling.raw else launch(gpu, expand, (weights, lookup, start), expanded)
+        operands = x, terms, lookup, start, start if earlier is None else earlier
+        return launch(gpu, dataclasses.replace(kernel, in_place=earlier is not None), operands, result)
+
+    first = fill_columns(0, None)
+    return sum_splits(jax.lax.fori_loop(1, tiling.launches, fill_columns, first) if tiling.launches > 1 else first)
 
 
 def _geometry(shape: tuple[int, ...], window: Window | None) -> dict[str, int]:

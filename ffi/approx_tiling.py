@@ -4,8 +4,7 @@ import dataclasses
 import itertools
 
 from . import Gpu, Unsupported, ceil_div
-
-_SCRATCH_BYTES = 60 * 2**20  # What expanded weights may take, however small the operands are.
+from .approx_grid import scratch_bytes, split_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Problem:
     @property
     def bytes(self) -> int:
         """Of the operands and the result, roughly."""
-        operands = self.channels * (self.rows + self.taps * self.columns) * self.element_bytes
+        operands = self.channels * (self.rows + self.taps * self.columns) * (self.element_bytes if self.codes else 4)
         return self.groups * (operands + 4 * self.rows * self.columns)
 
 
@@ -44,14 +43,22 @@ class Tiling:
     columns: int
     steps: int  # In a stage.
     raw: bool  # Whether each block expands the weights itself.
+    factor_room: int  # The bytes of shared memory that copies of a table's factors may fill.
+    launches: int = 1  # Each expands some of the weights' columns, and fills those of the result.
 
     @property
     def column_tiles(self) -> int:
         return self.problem.groups * ceil_div(self.problem.columns, self.columns)
 
     @property
+    def strips(self) -> int:
+        """How many of the column tiles a launch takes."""
+        return ceil_div(self.column_tiles, self.launches)
+
+    @property
     def tiles(self) -> int:
-        return ceil_div(self.problem.rows, 128 * self.row_tiles) * self.column_tiles
+        """Of a launch."""
+        return ceil_div(self.problem.rows, 128 * self.row_tiles) * self.strips
 
     @property
     def step_bytes(self) -> int:
@@ -60,19 +67,23 @@ class Tiling:
 
     @property
     def _factor_bytes(self) -> int:
-        return (1 + self.raw) * self.problem.products // 2 * self.problem.codes * 4
+        return (1 + self.raw) * ceil_div(self.problem.products, 2) * self.problem.codes * 4
 
     @property
     def copies(self) -> int:
-        """Of a table's factors in shared memory: up to one for each bank, in about 32 KB."""
-        return 32 >> min(5, (max(1, self._factor_bytes // 1024) - 1).bit_length())
+        """Of a table's factors in shared memory: up to one for each bank."""
+        return next((count for count in (32, 16, 8, 4, 2) if count * self._factor_bytes <= self.factor_room), 1)
 
     @property
     def _stage_bytes(self) -> int:
         p, rows = self.problem, 128 * self.row_tiles
         row_bytes = self.steps * 16 * p.element_bytes
         x = rows * (row_bytes + 16) if p.skewed else (rows + 1) * row_bytes
-        return self.steps * self.step_bytes + self.raw * self.columns * row_bytes + 128 * ceil_div(x + 32, 128)
+        return (
+            self.steps * self.step_bytes
+            + self.raw * 16 * self.steps * (self.columns * (p.element_bytes if p.codes else 4) + 32)
+            + 128 * ceil_div(x + 32, 128)
+        )
 
     @property
     def _other_bytes(self) -> int:
@@ -87,27 +98,46 @@ class Tiling:
         return self.stages(gpu) * self._stage_bytes + self._other_bytes
 
 
-def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
-    """The largest tiles that fill the GPU and leave room for three stages, or failing that for two."""
+def plan(gpu: Gpu, items: int, problem: Problem, scratch: int | None) -> Tiling:
+    """The largest tiles that fill the GPU and leave room for three stages, or failing that for two.
+
+    Expanded weights and partial sums take at most `scratch` bytes an item.
+    """
     widest = 128 if gpu.wgmma or problem.codes else 64  # Floats need a second set of accumulators.
     width = min(widest, max(16, 1 << (problem.columns - 1).bit_length()))
-    # Expanding the weights beforehand pays if several tiles of rows read them, and there is room.
-    expanded = problem.steps * problem.products * 32 * problem.groups * width * ceil_div(problem.columns, width)
-    raw = problem.rows <= 256 or expanded > max(_SCRATCH_BYTES // items, problem.bytes // 4)
+    room = scratch_bytes(items, problem.bytes) if scratch is None else scratch
+    room -= split_bytes(items, problem.rows * problem.groups * problem.columns)
+    factor_rooms = [gpu.shared_bytes * 3 // 7] * (problem.steps >= 16) + [33 * 1024]  # Filling it takes time, too.
 
-    def fitting(row_tiles: int) -> Tiling:
+    def fitting(row_tiles: int, raw: bool) -> Tiling | None:
+        # Floats in the largest tiles have no registers to spare for a long sum's extra work.
+        long = not problem.codes and problem.products > (6 if gpu.wgmma else 20)
+        if long and row_tiles * width == 2 * widest and (raw or problem.skewed):
+            return None
         widths = [width >> i for i in range(4) if width >> i >= 16]
-        for is_raw, columns, stages, steps in itertools.product((raw, False), widths, (3, 2), (4, 2, 1)):
-            tiling = Tiling(problem, row_tiles, columns, steps, is_raw)
+        for columns, stages, factor_room, steps in itertools.product(widths, (3, 2), factor_rooms, (4, 2, 1)):
+            tiling = Tiling(problem, row_tiles, columns, steps, raw, factor_room)
             short = steps == 1 or (steps < 2 * problem.steps and steps * problem.products <= 20)
             if short and tiling.stages(gpu) >= stages:
                 return tiling
-        raise Unsupported(f"{problem.products} products a step do not fit in {gpu.shared_bytes} bytes of shared memory")
+        return None
+
+    def within_room(tiling: Tiling) -> list[Tiling]:
+        """A few more launches than the fewest may fill their waves better."""
+        strips = room // (problem.steps * tiling.step_bytes)
+        if tiling.raw or strips >= tiling.column_tiles:
+            return [tiling]
+        counts = {ceil_div(tiling.column_tiles, size) for size in range(strips, max(0, strips // 2), -1)}
+        return [dataclasses.replace(tiling, launches=count) for count in sorted(counts)]
 
     def cost(tiling: Tiling) -> float:
-        waves = ceil_div(items * tiling.tiles, gpu.multiprocessors)
-        return waves * (tiling.row_tiles + 0.4) * (tiling.columns + 16)
+        waves = tiling.launches * (ceil_div(items * tiling.tiles, gpu.multiprocessors) + 0.1)
+        slowdown = (1.7 if problem.codes else 1.2) if tiling.raw else 1
+        return waves * (tiling.row_tiles + 0.4) * (tiling.columns + 16) * slowdown
 
-    # Floats in the largest tiles have no registers to spare for a long sum's extra work.
-    crowded = width == 128 and not problem.codes and problem.products > 6 and (raw or problem.skewed)
-    return min(map(fitting, (1,) if crowded else (2, 1)), key=cost)
+    tilings = [tiling for rows in (2, 1) for raw in (False, True) if (tiling := fitting(rows, raw))]
+    if not tilings:
+        raise Unsupported(f"{problem.products} products a step do not fit in {gpu.shared_bytes} bytes of shared memory")
+    allowed = [choice for tiling in tilings for choice in within_room(tiling)] or tilings
+    # Expanding the weights beforehand pays only if several tiles of rows read them.
+    return min(allowed, key=lambda tiling: (problem.rows <= 256 and not tiling.raw, cost(tiling)))

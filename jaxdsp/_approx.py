@@ -15,6 +15,7 @@ from . import _checks as checks
 from . import _convolution as convolution
 from . import _table, _truncated
 from ._approx_products import CONV, MATMUL, Multiplier
+from ._approx_quantized import QUANTIZED_MATMUL
 from ._batch import align, by_row_shards
 from ._convolution import Geometry, Padding, PerAxis
 from ._operation import Implementation
@@ -216,13 +217,20 @@ class _Matmul:
         return jnp.matmul(*align([_with_rank(a, rank), _with_rank(b, rank)], rank - 2), precision=self.precision)
 
     def approximate(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        if isinstance(self.multiplier, Table) and a.shape[-1] > _table.exact_length(self.multiplier):
-            half = a.shape[-1] // 2  # Only quantised floats come here, and their result is float32 anyway.
-            parts = self.approximate(a[..., :half], b[..., :half, :]), self.approximate(a[..., half:], b[..., half:, :])
-            return jnp.add(*(part.astype(jnp.float32) for part in parts))
-
         def multiply(a: jax.Array) -> jax.Array:
             return MATMUL(a, b, ranks=(2, 2), implementation=self.implementation, multiplier=self.multiplier)
+
+        return by_row_shards(multiply, a) if a.ndim == b.ndim == 2 else multiply(a)
+
+    def quantized(self, a: jax.Array, a_scale: jax.Array, b: jax.Array, b_scale: jax.Array) -> jax.Array:
+        """What `approximate` gives for the codes of floats, times the scales."""
+        a_scale = _with_rank(a_scale, a.ndim) + jnp.zeros_like(a.sum(-1, keepdims=True))  # One for each row.
+        b_scale = jnp.broadcast_to(b_scale, (*b_scale.shape[:-1], b.shape[-1])) if b_scale.shape[-1] == 1 else b_scale
+
+        def multiply(rows: jax.Array) -> jax.Array:
+            operands = rows, a_scale.reshape(*rows.shape[:-1], 1), b, b_scale
+            static: dict[str, Any] = {"implementation": self.implementation, "multiplier": self.multiplier}
+            return QUANTIZED_MATMUL(*operands, ranks=(2, 2, 2, 2), **static)
 
         return by_row_shards(multiply, a) if a.ndim == b.ndim == 2 else multiply(a)
 
@@ -268,6 +276,8 @@ def _of_floats(product: _Product, a: jax.Array, b: jax.Array, scales: _Scales) -
         return product.approximate(a, b)
     a_scale = _table.fitted_scale(a, table, None) if scales[0] is None else scales[0]
     b_scale = _table.fitted_scale(b, table, product.shared_axes) if scales[1] is None else scales[1]
+    if isinstance(product, _Matmul):
+        return product.quantized(a, a_scale, b, b_scale)
     sums = product.approximate(_table.encode(a, a_scale, table), _table.encode(b, _with_rank(b_scale, b.ndim), table))
     b_scale = b_scale.reshape(b_scale.shape[-1:]) if isinstance(product, _Conv) else b_scale
     return sums.astype(jnp.float32) * (_with_rank(a_scale, sums.ndim) * _with_rank(b_scale, sums.ndim))

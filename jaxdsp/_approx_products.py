@@ -17,33 +17,36 @@ from . import _convolution as convolution
 from ._factorization import Factors
 from ._operation import FASTEST_FIRST, Operation, Site
 from ._table import Table, code_factors, flat_values, look_up
+from ._tiles import even_size, tiled
 from ._truncated import BITS, Truncated, bit_span, expansion
-from .ffi import Unsupported, approx_products, approx_terms, ceil_div
+from .ffi import approx_grid, approx_products, approx_terms
 
 type Multiplier = Truncated | Table
 
-_SCRATCH_BYTES = 60 * 2**20  # What intermediate arrays may take on an accelerator.
-_CACHE_BYTES = 2 * 2**20  # The same on the CPU, where they should stay in its cache.
+_CACHE_BYTES = 2 * 2**20  # What intermediate arrays may take on the CPU, where they should stay in its cache.
 _RUN = 1024  # Elements of K in one of the reference's float matmuls.
 _FEW_ROWS = 96  # Below this, expanding a table costs more than looking every product up.
 
 
 def _in_chunks(function: Callable[[jax.Array], jax.Array], x: jax.Array, limit: int) -> jax.Array:
     """`function(x)`, for a function that treats rows apart, on at most `limit` of them at a time."""
-    count = ceil_div(len(x), limit)
-    if count <= 1:
+    if len(x) <= limit:
         return function(x)
-    size, whole = ceil_div(len(x), count), jax.eval_shape(function, x)
+    size = even_size(len(x), limit)
+    return tiled(lambda start: function(lax.dynamic_slice_in_dim(x, start, size)), [len(x)], [size])
 
-    def add_chunk(i: jax.Array, result: jax.Array) -> jax.Array:
-        start = jnp.minimum(i * size, len(x) - size)  # The last chunk overlaps its neighbour.
-        return lax.dynamic_update_slice_in_dim(result, function(lax.dynamic_slice_in_dim(x, start, size)), start, 0)
 
-    return lax.fori_loop(0, count, add_chunk, jnp.zeros(whole.shape, whole.dtype))
+def sum_of_runs(run: Callable[[Any, int], jax.Array], depth: int, length: int) -> jax.Array:
+    """The sum of `run(start, length)` over pieces of `depth`. The last may be shorter."""
+    if depth <= length:
+        return run(0, depth)
+    runs, rest = divmod(depth, length)
+    total = run(runs * length, rest) if rest else jnp.zeros_like(jax.eval_shape(lambda: run(0, length)))
+    return lax.fori_loop(0, runs, lambda i, total: total + run(i * length, length), total)
 
 
 def _rows_that_fit(site: Site, row_bytes: int, fewest: int = 1) -> int:
-    budget = _CACHE_BYTES if site.platform == "cpu" else _SCRATCH_BYTES
+    budget = _CACHE_BYTES if site.platform == "cpu" else approx_grid.SCRATCH_BYTES
     return max(fewest, budget // max(1, site.items * row_bytes))
 
 
@@ -91,24 +94,24 @@ def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated) -> jax.Arra
 
         return lax.scan(add_term, zeros, spans)[0]
 
-    runs, rest = divmod(len(b), _RUN)
-    total = run(runs * _RUN, rest) if rest else zeros
-    return lax.fori_loop(0, runs, lambda i, total: total + run(i * _RUN, _RUN), total) if runs else total
+    return sum_of_runs(run, len(b), _RUN)
 
 
-def _on_tensor_cores(site: Site, x: jax.Array, b: jax.Array, multiplier: Multiplier, window: Any = None) -> jax.Array:
+def _on_tensor_cores(
+    site: Site, x: jax.Array, b: jax.Array, multiplier: Multiplier, window: Any = None, scratch: int | None = None
+) -> jax.Array:
     """`b` is `(tap, channel, feature)`."""
     if isinstance(multiplier, Truncated):
         return approx_terms.truncated(site.gpu, site.items, x, b, expansion(multiplier, 8, for_sums=True), window)
     factors = _factors(multiplier, x)
     assert factors is not None
-    return approx_terms.factored(site.gpu, site.items, x, b, factors, window)
+    return approx_terms.factored(site.gpu, site.items, x, b, factors, window, scratch)
 
 
-def _cuda(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
+def _cuda(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier, scratch: int | None = None) -> jax.Array:
     if _is_looked_up(multiplier, a):
         return approx_products.table_rows(site.gpu, site.items, a, b, multiplier.values)
-    return _on_tensor_cores(site, a, b[None], multiplier)
+    return _on_tensor_cores(site, a, b[None], multiplier, scratch=scratch)
 
 
 def _cuda_simt(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
@@ -123,18 +126,16 @@ def _pallas(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -
     if isinstance(multiplier, Truncated):
         terms = expansion(multiplier, 8, for_sums=True)
         b_terms = jnp.stack([bit_span(b, span) for _, span in terms]).astype(jnp.bfloat16)
-        return approx.sum_of_terms(a, lambda x, i: bit_span(x, terms[i][0]), b_terms, [], site.interpret)
-    if a.itemsize == 1 and site.items * a.size >= 2**31:
-        raise Unsupported(f"Triton's offsets reach fewer than 2^31 bytes, and a has {site.items * a.size}")
+        return approx.sum_of_terms(a, lambda x, i: bit_span(x, terms[i][0]), b_terms, [], site.interpret, site.items)
     if (factors := _factors(multiplier, a)) is None:
-        return approx.sum_of_lookups(a, b, look_up, flat_values(multiplier), site.interpret)
+        return approx.sum_of_lookups(a, b, look_up, flat_values(multiplier), site.interpret, site.items)
     left, right = factors
 
     def factor(codes: jax.Array, i: int, words: Any) -> jax.Array:
         return words[codes.astype(jnp.int32) + i // 4 * len(left)] >> 8 * (i % 4)
 
     words = jnp.asarray(approx_terms.factor_words(left).ravel())
-    return approx.sum_of_terms(a, factor, jnp.asarray(right.T)[:, b], [words], site.interpret)
+    return approx.sum_of_terms(a, factor, jnp.asarray(right.T)[:, b], [words], site.interpret, site.items)
 
 
 def _prefer_matmul(site: Site, a: Any, b: Any, *, multiplier: Multiplier) -> tuple[str, ...]:
@@ -194,9 +195,7 @@ def _cuda_conv(
         return _by_patches(_cuda)(site, x, kernel, multiplier=multiplier, geometry=geometry)
     shape = (len(x), *geometry.output_size, kernel.shape[-1])
     if max(geometry.input_dilation) > 1:
-        x = convolution.pad(x, geometry)
-        size, padding, ones = x.shape[1:3], ((0, 0), (0, 0)), (1, 1)
-        geometry = dataclasses.replace(geometry, size=size, padding=padding, input_dilation=ones)
+        x, geometry = convolution.pad(x, geometry), geometry.after_padding()
     taps = kernel.reshape(geometry.taps, *kernel.shape[2:])
     return _on_tensor_cores(site, x, taps, multiplier, geometry).reshape(shape)
 

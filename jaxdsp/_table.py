@@ -137,7 +137,12 @@ def encode(x: jax.Array, scale: jax.Array, table: Table) -> jax.Array:
     """The codes of `x / scale`, rounded half to even and clipped. NaN gives 0."""
     steps = jnp.clip(jnp.rint(x / scale), -_largest(table), _largest(table))
     whole = jnp.where(jnp.isnan(steps), 0, steps).astype(jnp.int32)
-    return whole.astype(jnp.uint8) if table.signed else jnp.where(whole < 0, 256 - whole, whole).astype(jnp.uint16)
+    return (whole if table.signed else jnp.where(whole < 0, 256 - whole, whole)).astype(code_dtype(table))
+
+
+def code_dtype(table: Table) -> np.dtype:
+    """That of `encode`'s results."""
+    return np.dtype(np.uint8 if table.signed else np.uint16)
 
 
 def _largest(table: Table) -> int:

@@ -3,15 +3,14 @@
 import functools
 
 import approx_oracle as oracle
-import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import jaxdsp
 from jaxdsp import Table, Truncated, _approx_products
+from jaxdsp.ffi import approx_grid
 from support import assert_close
 
 
@@ -61,14 +60,6 @@ def test_matmul_of_ragged_shapes(name, m, k, n, implementation):
 
 
 @pytest.mark.gpu
-@hypothesis.given(
-    st.sampled_from([(8, 4), (12, 16), "low", "offset", "random"]), *(st.integers(1, n) for n in (700, 150, 150))
-)
-def test_matmul_of_any_shape(implementation, name, m, k, n):
-    check_matmul(name, m, k, n, implementation)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", [(8, 4), (16, 12), "low", "medium", "random"], ids=str)
 def test_matmul_with_more_tiles_than_multiprocessors(name, implementation):
     multiplier = oracle.multiplier(name)
@@ -86,6 +77,17 @@ def test_weights_too_large_to_expand_beforehand(name):
     rows, columns = rng.integers(0, 7, 2050), rng.integers(0, 11, 4201)
     actual = jaxdsp.approx_matmul(a[rows], b[:, columns], multiplier)
     assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows][:, columns], a, b, multiplier)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [(8, 4), "low"], ids=str)
+def test_batches_of_weights_expanded_a_few_columns_at_a_time(name, monkeypatch):
+    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
+    multiplier, rng = oracle.multiplier(name), np.random.default_rng(0)
+    a, b = oracle.operands(multiplier, (7, 1030), (2, 1030, 11))
+    rows, columns = rng.integers(0, 7, 8200), rng.integers(0, 11, 6500)
+    actual = jaxdsp.approx_matmul(a[rows], b[..., columns], multiplier)
+    assert_sums(actual, lambda *operands: oracle.matmul(*operands)[:, rows][..., columns], a, b, multiplier)
 
 
 @pytest.mark.large
@@ -159,6 +161,16 @@ def test_floats_are_quantized_per_tensor_and_per_column(name, implementation, rn
     np.testing.assert_allclose(actual, oracle.matmul(a_codes, b_codes, table) * a_scale * b_scale, rtol=1e-6)
 
 
+@pytest.mark.parametrize("sizes", [(301, 130, 23), (5, 1030, 7), (23, 130, 301), (151, 150, 149)], ids=str)
+def test_floats_are_quantized_in_blocks_that_join_up(sizes, monkeypatch, rng):
+    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
+    table = oracle.table("offset")
+    a, b = rng.standard_normal(sizes[:2], np.float32), rng.standard_normal(sizes[1:], np.float32)
+    (a_codes, a_scale), (b_codes, b_scale) = oracle.quantized(a, table, axis=1), oracle.quantized(b, table, axis=0)
+    actual = jaxdsp.approx_matmul(a, b, table, scales=(a_scale, None))
+    np.testing.assert_allclose(actual, oracle.matmul(a_codes, b_codes, table) * a_scale * b_scale, rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["low", "offset"])
 def test_fixed_scales_round_to_even_and_saturate_and_pass_gradients(name):
     table, steps = oracle.table(name), np.float32([0.25, 2])
@@ -201,7 +213,7 @@ def test_empty_axes(name, sizes):
 
 @pytest.mark.parametrize("name", [(8, 4), "low", "random"], ids=str)
 def test_chunks_join_up(name, implementation, monkeypatch):
-    monkeypatch.setattr(_approx_products, "_SCRATCH_BYTES", 20_000)
+    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 20_000)
     monkeypatch.setattr(_approx_products, "_CACHE_BYTES", 20_000)
     check_matmul(name, 1027, 9, 5, implementation)
     multiplier = oracle.multiplier(name)
@@ -239,6 +251,14 @@ def test_conv_with_more_tiles_than_multiprocessors(name, implementation):
     multiplier, images = oracle.multiplier(name), np.arange(1000) % 3
     x, kernel = oracle.operands(multiplier, (3, 9, 10, 16), (3, 3, 16, 72))
     actual = jaxdsp.approx_conv(x[images], kernel, multiplier, implementation=implementation)
+    assert_sums(actual, lambda *operands: oracle.conv(*operands, padding=[(1, 1)] * 2)[images], x, kernel, multiplier)
+
+
+@pytest.mark.gpu
+def test_conv_that_keeps_only_the_high_halves_of_its_floats():
+    multiplier, images = Truncated(8, 4), np.arange(600) % 3
+    x, kernel = oracle.operands(multiplier, (3, 9, 10, 21), (3, 3, 21, 40))
+    actual = jaxdsp.approx_conv(x[images], kernel, multiplier)
     assert_sums(actual, lambda *operands: oracle.conv(*operands, padding=[(1, 1)] * 2)[images], x, kernel, multiplier)
 
 

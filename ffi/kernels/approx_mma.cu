@@ -36,10 +36,11 @@ DEVICE void multiply(Sum (&sums)[ROW_TILES][SUMS], const Shared& shared, u32 slo
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
-    const Element* x, const u8* weights, const u32* factors, Sum* out, const __grid_constant__ Batch batch) {
+    const Element* x, const u8* weights, const u32* factors, const u32* start, const Sum*, Sum* out,
+    const __grid_constant__ Batch batch) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  const Tile tile(blockIdx.x);
+  const Tile tile(blockIdx.x, start);
   const Element* image = tile.image(x, batch);
   const u8* own_weights = tile.weights(weights, batch);
   const u32 skew = u64(image) % 16;

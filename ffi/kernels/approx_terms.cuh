@@ -3,22 +3,24 @@
 // Rows are output pixels, and K runs over the window's taps and a group's channels. A matmul has one tap. x reaches
 // shared memory once, as it is, and each thread turns its own elements into every term in registers. The weights come
 // as the terms that approx_expand.cu has made, or with RAW_WEIGHTS as they are, and are then expanded here.
+// Elements of x are floats, the high halves of floats, or a table's codes.
 //
 // A stage of the pipeline holds STEPS steps of 16 elements of K (see approx_weights.cuh). Thread q of a quad reads
 // elements 4q to 4q + 3 of a step. Rows of x that do not start on 16 bytes (SKEWED) are copied from the boundary below,
 // and shifted as they are read. Each warp owns ROW_TILES times 16 rows and all TILE_COLUMNS columns.
-// Results are (split of K, row, group, column).
+// Results are (split of K, row, group, column). The kernels' last operand is the result of the launch before, if any.
 #pragma once
 #include "approx_weights.cuh"
 #include "mma.cuh"
 
 constexpr int TILE_ROWS = 8 * 16 * ROW_TILES, SUMS = TILE_COLUMNS / 2, PIXEL = GROUPS * CHANNELS;
-constexpr int ROW_BYTES = 16 * sizeof(Element), WEIGHT_BYTES = STEPS * STEP_BYTES, COLUMN_TILES = GROUPS * GROUP_TILES;
-constexpr u32 TILES = SPLITS * ceil_div(ROWS, TILE_ROWS) * COLUMN_TILES;
+constexpr int ROW_BYTES = 16 * sizeof(Element), WEIGHT_BYTES = STEPS * STEP_BYTES;
+constexpr u32 TILES = SPLITS * ceil_div(ROWS, TILE_ROWS) * STRIPS;
 
 // x is [row][step], or else [step][row] with the steps a row apart in the banks.
 constexpr int ROW_PITCH = SKEWED ? STEPS * ROW_BYTES + 16 : ROW_BYTES;
 constexpr int STEP_PITCH = SKEWED ? ROW_BYTES : (TILE_ROWS + 1) * ROW_BYTES;
+constexpr int RAW_PITCH = TILE_COLUMNS + 32 / sizeof(Weight);  // It keeps the halves of K in different banks.
 
 struct Origin {  // Where a row's window starts in the image.
   i64 offset;
@@ -28,7 +30,7 @@ struct Origin {  // Where a row's window starts in the image.
 struct Shared {
   struct alignas(128) Stage {
     u8 weights[WEIGHT_BYTES], x[SKEWED ? TILE_ROWS * ROW_PITCH : STEPS * STEP_PITCH];
-    alignas(16) Element raw[RAW_WEIGHTS ? 16 * STEPS * TILE_COLUMNS : 1];  // [k][column]
+    alignas(16) Weight raw[RAW_WEIGHTS ? 16 * STEPS * RAW_PITCH : 1];  // [k][column]
     u32 first_k;
   } stages[STAGES];
   Origin origins[CONVOLUTION ? TILE_ROWS : 1];
@@ -39,12 +41,13 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 struct Tile {
-  u32 item, split, row, group, column;
+  u32 item, split, row, strip, group, column;
 
-  DEVICE explicit Tile(u32 index) {
+  DEVICE Tile(u32 index, const u32* start) {
     item = index / TILES, index %= TILES;
     split = index / (TILES / SPLITS), index %= TILES / SPLITS;
-    row = index / COLUMN_TILES * TILE_ROWS, index %= COLUMN_TILES;
+    row = index / STRIPS * TILE_ROWS, strip = index % STRIPS;
+    index = first_strip(start) + strip;
     group = index / GROUP_TILES, column = index % GROUP_TILES * TILE_COLUMNS;
   }
 
@@ -54,9 +57,9 @@ struct Tile {
 
   // The tile's first column of raw weights, or the terms of the first of its RUN stages.
   DEVICE const u8* weights(const u8* all, const Batch& batch) const {
-    const u64 own = batch.item(1, item), strip = own * COLUMN_TILES + group * GROUP_TILES + column / TILE_COLUMNS;
-    return all + (RAW_WEIGHTS ? (own * DEPTH * WEIGHT_PITCH + group * WEIGHT_COLUMNS + column) * sizeof(Element)
-                              : (strip * SPLITS + split) * RUN * WEIGHT_BYTES);
+    const u64 own = batch.item(1, item);
+    return all + (RAW_WEIGHTS ? (own * DEPTH * WEIGHT_PITCH + group * WEIGHT_COLUMNS + column) * sizeof(Weight)
+                              : ((own * STRIPS + strip) * SPLITS + split) * RUN * WEIGHT_BYTES);
   }
 
   DEVICE u32 first_k(u32 stage) const { return (split * RUN + stage) * STEPS * 16; }
@@ -110,17 +113,17 @@ DEVICE void gather(Shared& shared, u32 slot, const Element* image, const Tile& t
 // The same for the raw weights.
 template <int THREADS>
 DEVICE void gather_weights(Shared& shared, u32 slot, const u8* weights, const Tile& tile, u32 stage, u32 thread) {
-  constexpr int WIDTH = WEIGHT_COPY_BYTES / sizeof(Element), PER_ROW = TILE_COLUMNS / WIDTH;
+  constexpr int WIDTH = WEIGHT_COPY_BYTES / sizeof(Weight), PER_ROW = TILE_COLUMNS / WIDTH;
   constexpr int AT_ONCE = THREADS / PER_ROW;
   const u32 first_k = tile.first_k(stage), first = thread / PER_ROW, column = thread % PER_ROW * WIDTH;
   if (thread == 0) shared.stages[slot].first_k = first_k;
   if (AT_ONCE > 16 * STEPS && first >= 16 * STEPS) return;
-  const u32 to = shared_address(shared.stages[slot].raw + first * TILE_COLUMNS + column);
-  const Element* from = reinterpret_cast<const Element*>(weights) + u64(first_k + first) * WEIGHT_PITCH + column;
+  const u32 to = shared_address(shared.stages[slot].raw + first * RAW_PITCH + column);
+  const Weight* from = reinterpret_cast<const Weight*>(weights) + u64(first_k + first) * WEIGHT_PITCH + column;
   const int rows = tile.column + column < COLUMNS ? int(DEPTH - first_k - first) : 0;
 #pragma unroll 8
   for (int i = 0; i < 16 * STEPS; i += AT_ONCE)
-    copy_async<WEIGHT_COPY_BYTES>(to + i * TILE_COLUMNS * sizeof(Element), from + i64(i) * WEIGHT_PITCH,
+    copy_async<WEIGHT_COPY_BYTES>(to + i * RAW_PITCH * sizeof(Weight), from + i64(i) * WEIGHT_PITCH,
                                   i < rows ? WEIGHT_COPY_BYTES : 0);
 }
 
@@ -135,7 +138,7 @@ DEVICE void expand_weights(Shared& shared, u32 slot, u32 thread) {
   for (u32 first = 0; first < STEPS * PARTS; first += THREADS) {
     const int step = (first + thread) / PARTS, part = (first + thread) % PARTS;
     if (STEPS * PARTS < THREADS && step >= STEPS) break;
-    auto weight = [&](int k, int column) { return stage.raw[(16 * step + k) * TILE_COLUMNS + column]; };
+    auto weight = [&](int k, int column) { return stage.raw[(16 * step + k) * RAW_PITCH + column]; };
     expand_part<COPIES>(stage.weights + step * STEP_BYTES, part, stage.first_k + 16 * step, weight, factors);
   }
 }
@@ -162,7 +165,7 @@ struct Elements {
         const u32* at = reinterpret_cast<const u32*>(line) + byte / 4 + q * sizeof(Element);
 #pragma unroll
         for (int i = 0; i < sizeof(Element); ++i)
-          words[r][i] = IS_TABLE ? __funnelshift_r(at[i], at[i + 1], 8 * byte) : at[i];
+          words[r][i] = sizeof(Element) < 4 ? __funnelshift_r(at[i], at[i + 1], 8 * byte) : at[i];
       } else {
         const auto four = reinterpret_cast<const Words<sizeof(Element)>*>(line)[q];
 #pragma unroll
@@ -177,11 +180,12 @@ struct Elements {
     for (int i = 0; i < 4; ++i) {
       const u32* row = words[i % 2];
       if constexpr (IS_TABLE) {
-        const u32 code = code_at<Element>(row, p % 2 * 2 + i / 2);
-        a[i] = shared.factors[(p / 2 * CODES + code) * COPIES + threadIdx.x % COPIES];
+        auto code = [&](int j) { return code_at<Element>(row, 2 * j + i / 2); };
+        a[i] = four_factors<COPIES>(shared.factors + threadIdx.x % COPIES, p, code);
       } else {
         constexpr int FIRST[] = FIRST_BITS, LAST[] = LAST_BITS;
-        a[i] = span_pair(row[i / 2 * 2], row[i / 2 * 2 + 1], FIRST[p], LAST[p]);
+        if constexpr (sizeof(Element) == 2) a[i] = span_pair(row[i / 2], FIRST[p], LAST[p]);
+        else a[i] = span_pair(row[i / 2 * 2], row[i / 2 * 2 + 1], FIRST[p], LAST[p]);
       }
     }
   }

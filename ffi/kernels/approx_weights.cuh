@@ -1,16 +1,27 @@
 // The terms of an approximate product's operands, and how those of the weights are laid out for the tensor cores.
 //
 // A term of a float is a span of its significand's bits, as bfloat16. The terms of a table's code are int8 factors,
-// looked up four to a word. A step is 16 elements of K and takes PRODUCTS tensor-core instructions. Its weights are
+// looked up four to a word. A step is 16 elements of K and takes PRODUCTS tensor-core instructions: for a table, two
+// for each word, and one for a last word that holds only two factors. A step's weights are
 //   [product][column / 8][half of K][column % 8][16 bytes]
 // with K and the columns permuted, so that a thread multiplies four neighbours in K and sums four neighbouring columns.
 #pragma once
 #include "approx.cuh"
 
-constexpr bool IS_TABLE = sizeof(Element) < 4;
+constexpr bool IS_TABLE = CODES > 0;
 constexpr int DEPTH = TAPS * CHANNELS, PRODUCT_BYTES = 32 * TILE_COLUMNS, STEP_BYTES = PRODUCTS * PRODUCT_BYTES;
 constexpr int WEIGHT_PITCH = GROUPS * WEIGHT_COLUMNS, GROUP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
-constexpr int FACTOR_WORDS = PRODUCTS / 2 * CODES;  // Of one operand: [word][code]. The last code's factors are zero.
+constexpr int FACTOR_WORDS = ceil_div(PRODUCTS, 2) * CODES;  // Of one operand: [word][code]. The last code's are zero.
+
+// A strip is a tile's columns, for all of K. A launch takes STRIPS of them, from the one that `start` names.
+DEVICE u32 first_strip(const u32* start) { return STRIPS < GROUPS * GROUP_TILES ? __ldg(start) : 0; }
+
+// Four factors for product `p` of a table. `factors` has a word every STRIDE, and `code(i)` picks one of two codes.
+template <int STRIDE, typename Code>
+DEVICE u32 four_factors(const u32* factors, int p, Code code) {
+  auto word = [&](int i) { return factors[(p / 2 * CODES + code(i)) * STRIDE]; };
+  return PRODUCTS % 2 && p == PRODUCTS - 1 ? __byte_perm(word(0), word(1), 0x5410) : word(p % 2);
+}
 
 DEVICE u32 subtract_pairs(u32 a, u32 b) {
   constexpr u32 MINUS_ONES = 0xbf80bf80;
@@ -19,12 +30,15 @@ DEVICE u32 subtract_pairs(u32 a, u32 b) {
   return difference;
 }
 
-// Significand bits `first` to before `last` of two floats, as a pair of bfloat16.
+// Significand bits `first` to before `last` of a pair of bfloat16.
+DEVICE u32 span_pair(u32 pair, int first, int last) {
+  auto tops = [&](int bits) { return pair & (0xffff << (8 - bits) & 0xffff) * 0x10001u; };
+  return first ? subtract_pairs(tops(last), tops(first)) : tops(last);
+}
+
+// The same of two floats, as a pair of bfloat16.
 DEVICE u32 span_pair(u32 u, u32 v, int first, int last) {
-  if (last <= 8) {  // The floats' high halves hold all that is needed.
-    auto tops = [&](int bits) { return __byte_perm(u, v, 0x7632) & (0xffff << (8 - bits) & 0xffff) * 0x10001u; };
-    return first ? subtract_pairs(tops(last), tops(first)) : tops(last);
-  }
+  if (last <= 8) return span_pair(__byte_perm(u, v, 0x7632), first, last);  // The high halves hold all that is needed.
   auto top = [](u32 x, int bits) { return __uint_as_float(x & ~0u << (24 - bits)); };
   auto span = [&](u32 x) { return __float_as_uint(top(x, last) - top(x, first)); };
   return __byte_perm(span(u), span(v), 0x7632);
@@ -35,8 +49,8 @@ DEVICE u32 bits_of(u16 code) { return code; }
 
 // Makes one of the 2 TILE_COLUMNS parts of a step's weights: 16 bytes of each product.
 // The step starts at `first_k`, `weight(k, column)` reads from it, and `factors` has a word every STRIDE.
-template <int STRIDE, typename Weight>
-DEVICE void expand_part(u8* step, u32 part, u32 first_k, Weight weight, const u32* factors) {
+template <int STRIDE, typename Read>
+DEVICE void expand_part(u8* step, u32 part, u32 first_k, Read weight, const u32* factors) {
   const int half = part / 8 % 2, column = part / 32 * 16 + part % 8 / 2 * 4 + part / 16 % 2 * 2 + part % 2;
   u32 values[4][2];
 #pragma unroll
@@ -50,7 +64,7 @@ DEVICE void expand_part(u8* step, u32 part, u32 first_k, Weight weight, const u3
   for (int p = 0; p < PRODUCTS; ++p) {
     auto word = [&](int q) {
       if constexpr (IS_TABLE) {
-        return factors[(p / 2 * CODES + values[q][p % 2]) * STRIDE];
+        return four_factors<STRIDE>(factors, p, [&](int i) { return values[q][i]; });
       } else {
         constexpr int FIRST[] = WEIGHT_FIRST_BITS, LAST[] = WEIGHT_LAST_BITS;
         return span_pair(values[q][0], values[q][1], FIRST[p], LAST[p]);

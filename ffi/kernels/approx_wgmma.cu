@@ -8,6 +8,12 @@
 
 constexpr int CONSUMERS = 256, PRODUCERS = 128;
 
+// The two warp groups start their stages in turn, HANDOVER products apart. In step, they would both pause at once.
+// Long float sums pause seldom, and have no register to spare for it.
+constexpr int HANDOVER = IS_TABLE || PRODUCTS <= 6 ? ceil_div(STEPS * PRODUCTS, 2) : 0;
+DEVICE void take_over() { sync_threads<CONSUMERS>(2 + threadIdx.x / 128); }
+DEVICE void hand_over() { arrive_threads<CONSUMERS>(3 - threadIdx.x / 128); }
+
 // Adds a stage's products to `sums`, or with FRESH puts them there. They may still be under way on return.
 template <bool FRESH>
 DEVICE void multiply(Sum (&sums)[SUMS], const Shared& shared, u32 slot, u32 row, u32 skew) {
@@ -20,18 +26,21 @@ DEVICE void multiply(Sum (&sums)[SUMS], const Shared& shared, u32 slot, u32 row,
       if (reads_again(p)) elements = {shared.stages[slot], step, row, skew};
       u32 a[4];
       elements.term(a, p, shared);
+      if (HANDOVER && !step && !p) take_over();
       wgmma_fence();
       product(sums, a, weights + (step * PRODUCTS + p) * PRODUCT_BYTES / 16, !FRESH || step || p);
       wgmma_commit();
+      if (step * PRODUCTS + p + 1 == HANDOVER) hand_over();
       wgmma_wait<1>();  // It frees the registers of earlier terms.
     }
   }
 }
 
-DEVICE void consume(Shared& shared, const Element* x, Sum* out, const Batch& batch) {
+DEVICE void consume(Shared& shared, const Element* x, const u32* start, Sum* out, const Batch& batch) {
+  if (HANDOVER && threadIdx.x >= 128) hand_over();
   u32 turn = 0;
   for (u32 index = blockIdx.x; index < TILES * batch.count; index += gridDim.x) {
-    const u32 skew = SKEWED ? u64(Tile(index).image(x, batch)) % 16 : 0;
+    const u32 skew = SKEWED ? u64(Tile(index, start).image(x, batch)) % 16 : 0;
     Sum sums[ROW_TILES][SUMS] = {};
     [[maybe_unused]] Sum partial[SUMS] = {};
 #pragma unroll 1
@@ -55,11 +64,12 @@ DEVICE void consume(Shared& shared, const Element* x, Sum* out, const Batch& bat
       __syncwarp();
       if (threadIdx.x % 32 == 0) barrier_arrive(shared.empty + slot);
     }
-    store(out, Tile(index), sums, shared);
+    store(out, Tile(index, start), sums, shared);
   }
+  if (HANDOVER && threadIdx.x < 128) take_over();
 }
 
-DEVICE void produce(Shared& shared, const Element* x, const u8* weights, const Batch& batch) {
+DEVICE void produce(Shared& shared, const Element* x, const u8* weights, const u32* start, const Batch& batch) {
   constexpr int LAG = STAGES > 2 ? STAGES / 2 : 0;  // Raw weights are expanded this many turns after their copies.
   const u32 thread = threadIdx.x - CONSUMERS;
   auto finish_raw = [&](u32 turn) {
@@ -74,7 +84,7 @@ DEVICE void produce(Shared& shared, const Element* x, const u8* weights, const B
 
   u32 turn = 0;
   for (u32 index = blockIdx.x; index < TILES * batch.count; index += gridDim.x) {
-    const Tile tile(index);
+    const Tile tile(index, start);
     if constexpr (CONVOLUTION) {
       sync_threads<PRODUCERS>(1);
       locate_windows<PRODUCERS>(shared, tile, thread);
@@ -106,7 +116,8 @@ DEVICE void produce(Shared& shared, const Element* x, const u8* weights, const B
 }
 
 extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void kernel(
-    const Element* x, const u8* weights, const u32* factors, Sum* out, const __grid_constant__ Batch batch) {
+    const Element* x, const u8* weights, const u32* factors, const u32* start, const Sum*, Sum* out,
+    const __grid_constant__ Batch batch) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x < STAGES) {
@@ -117,12 +128,13 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void kernel(
   load_factors<CONSUMERS + PRODUCERS>(shared, factors, threadIdx.x);
   __syncthreads();
 
-  constexpr bool CROWDED = (ROW_TILES + !IS_TABLE) * SUMS > 128;  // Floats in the largest tiles.
+  constexpr int ALL_SUMS = (ROW_TILES + !IS_TABLE) * SUMS, REGISTERS = ALL_SUMS > 128 ? 232 : 208;
+  constexpr bool CROWDED = ALL_SUMS >= 128;
   if (warp_index() >= CONSUMERS / 32) {
-    if constexpr (CROWDED) release_registers<40>();
-    produce(shared, x, weights, batch);
+    if constexpr (CROWDED) release_registers<3 * 168 - 2 * REGISTERS>();
+    produce(shared, x, weights, start, batch);
   } else {
-    if constexpr (CROWDED) claim_registers<232>();
-    consume(shared, x, out, batch);
+    if constexpr (CROWDED) claim_registers<REGISTERS>();
+    consume(shared, x, start, out, batch);
   }
 }
