@@ -10,9 +10,12 @@ import numpy as np
 
 import jaxdsp
 from jaxdsp._approx_products import Multiplier
+from jaxdsp._table import encode, fitted_scale
 from jaxdsp._truncated import bit_span, expansion
 
 from . import Workload, random
+
+type Sizes = tuple[int, int, int]  # M, K, N
 
 SIZES = 65536, 800, 128
 RAGGED = 65531, 799, 127
@@ -22,6 +25,8 @@ _BYTES = np.arange(256).astype(np.int8).astype(np.int64)
 LOW_RANK = jaxdsp.Table(
     np.outer(_BYTES & -8, _BYTES) + sum(np.outer(_BYTES & 1 << i, _BYTES & -8 >> i) for i in range(3)), signed=True
 )
+_LEFT, _RIGHT = np.random.default_rng(0).integers(-20, 20, (2, 256, 18))
+MEDIUM_RANK = jaxdsp.Table(_LEFT @ _RIGHT.T, signed=True)
 FULL_RANK = jaxdsp.Table(np.random.default_rng(0).integers(-32768, 32768, (256, 256)), signed=True)
 SHORT, LONG, EXACT = jaxdsp.Truncated(8, 4), jaxdsp.Truncated(16, 12), jaxdsp.Truncated(30, 1)
 
@@ -32,6 +37,10 @@ def plain_xla(multiplier: Multiplier, a: jax.Array, b: jax.Array) -> jax.Array:
         terms = expansion(multiplier, 8, for_sums=True)
         pairs = [(bit_span(a, p).astype(jnp.bfloat16), bit_span(b, q).astype(jnp.bfloat16)) for p, q in terms]
         return sum(jnp.matmul(*pair, preferred_element_type=jnp.float32) for pair in pairs)  # type: ignore[return-value]
+    if a.dtype == jnp.float32:
+        a_scale, b_scale = fitted_scale(a, multiplier, None), fitted_scale(b, multiplier, 0)
+        codes = encode(a, a_scale, multiplier), encode(b, b_scale, multiplier)
+        return plain_xla(multiplier, *codes).astype(jnp.float32) * (a_scale * b_scale)
     a, b = a.view(jnp.uint8), b.view(jnp.uint8)
     if multiplier.factors is None:
         return jnp.asarray(multiplier.values).ravel()[a[:, None].astype(jnp.int32) * 256 + b.T].sum(-1)
@@ -57,12 +66,12 @@ def words(multiplier: Multiplier) -> str:
     return f"a table of {multiplier.terms} terms" if multiplier.terms else "a random table"
 
 
-def row(name: str, multiplier: Multiplier, sizes: tuple[int, int, int] = SIZES, **fields: Any) -> Workload:
+def row(name: str, multiplier: Multiplier, sizes: Sizes = SIZES, *, quantized: bool = False, **fields: Any) -> Workload:
     m, k, n = sizes
-    dtype = jnp.float32 if isinstance(multiplier, jaxdsp.Truncated) else jnp.int8
+    dtype = jnp.float32 if quantized or isinstance(multiplier, jaxdsp.Truncated) else jnp.int8
     return Workload(
         name,
-        f"M, K, N = {m:,}, {k:,}, {n:,}; {words(multiplier)}",
+        f"M, K, N = {m:,}, {k:,}, {n:,}; {'floats through ' * quantized}{words(multiplier)}",
         functools.partial(jaxdsp.approx_matmul, multiplier=multiplier),
         lambda shrink: [random(0, (max(1, m // shrink), k), dtype), random(1, (k, n), dtype)],
         xla=functools.partial(plain_xla, multiplier),
@@ -72,8 +81,8 @@ def row(name: str, multiplier: Multiplier, sizes: tuple[int, int, int] = SIZES, 
     )
 
 
-def other(name: str, multiplier: Multiplier, sizes: tuple[int, int, int], neighbour: str | None = None) -> Workload:
-    return row(name, multiplier, sizes, neighbour=neighbour, headline=False)
+def other(name: str, multiplier: Multiplier, sizes: Sizes, neighbour: str | None = None, **fields: Any) -> Workload:
+    return row(name, multiplier, sizes, neighbour=neighbour, headline=False, **fields)
 
 
 def plain_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -107,22 +116,20 @@ WORKLOADS = [
     other("trunc-16-12-ragged", LONG, RAGGED, "trunc-16-12"),
     other("trunc-30-1-ragged", EXACT, RAGGED, "trunc-30-1"),
     other("table-low-ragged", LOW_RANK, RAGGED, "table-low"),
-    row(
-        "table-full-ragged",
-        FULL_RANK,
-        RAGGED,
-        neighbour="table-full",
-        headline=False,
-        implementations=(),
-        cpu_shrink=256,
-    ),
+    other("table-full-ragged", FULL_RANK, RAGGED, "table-full", implementations=(), cpu_shrink=256),
     conv("trunc-conv-ragged", 127, 31, 61, neighbour="trunc-conv", headline=False, implementations=()),
-    other("trunc-square", SHORT, (4096, 4096, 4096)),
-    other("trunc-few-rows", SHORT, (16, 4096, 4096)),
+    other("trunc-square", SHORT, (4096, 4096, 4096)),  # Llama 2 7B's attention.
+    other(
+        "trunc-llama", SHORT, (8192, 4096, 11008), implementations=("mma",), cpu_shrink=256
+    ),  # Its feed-forward layer.
+    other("trunc-few-rows", SHORT, (16, 4096, 4096)),  # The same attention, a token at a time.
     other("trunc-deep", SHORT, (128, 262144, 128)),
-    other("trunc-small", SHORT, (256, 784, 256)),
+    other("trunc-small", SHORT, (256, 784, 256)),  # An MNIST perceptron.
     other("table-low-square", LOW_RANK, (4096, 4096, 4096)),
-    other("table-low-few-rows", LOW_RANK, (16, 4096, 4096)),
+    other("table-low-bert", LOW_RANK, (2048, 768, 3072)),  # BERT base's feed-forward layer.
+    # The patches of 256 images in ResNet-50's first 3 x 3 layer, and of 64 in one of its third stage.
+    other("table-low-floats", LOW_RANK, (802816, 576, 64), quantized=True, implementations=("mma",), cpu_shrink=256),
+    other("table-medium-resnet", MEDIUM_RANK, (12544, 2304, 256)),
     other("table-full-few-rows", FULL_RANK, (16, 4096, 4096)),
-    other("table-full-small", FULL_RANK, (256, 784, 256)),
+    other("table-full-tiny", FULL_RANK, (32, 120, 84)),  # LeNet-5's second dense layer.
 ]
