@@ -1,4 +1,11 @@
-"""Tile plans for the polyphase filter bank: the FIR, then the FFT with all that follows it."""
+"""Tile plans for the polyphase filter bank.
+
+Most numbers of channels with small factors take two kernels, which share the FFT. Others have XLA's FFT between two.
+"""
+
+import dataclasses
+import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +17,79 @@ FILTER_THREADS = 256
 FILTER_STEP = 8
 FILTER_LANES = 16
 FILTER_BLOCKS = 24  # For each multiprocessor.
-FUSED_POINTS = tuple(2**n for n in range(5, 14))
-TRANSFORM_RUN = 16
+FOLD_LANES = 16
+FOLD_HEIGHTS = (16, 14, 12, 10, 8)
+PASS_POINTS = 16  # The longest DFT in registers.
+MIN_TILE_ROWS = 8
+MAX_TILE_ROWS = 32  # Unless so few rows leave a block short of 256 threads.
+TILE_GROUP = 32
 SAMPLE_TYPES = {"int8": "i8", "int16": "i16", "float32": "float", "complex64": "float"}
+
+type Constants = dict[str, int | str]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """`points` is the number of channels, and a row is one spectrum of one input."""
+
+    gpu: Gpu
+    items: int
+    taps: int
+    spectra: int
+    inputs: int
+    points: int
+    real: bool
+    delayed: bool
+    quantized: bool
+    dithered: bool
+
+    @property
+    def rows(self) -> int:
+        return self.spectra * self.inputs
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "Voltage": "u16" if self.quantized else "float2",
+            "TAPS": self.taps,
+            "SPECTRA": self.spectra,
+            "INPUTS": self.inputs,
+            "ROWS": self.rows,
+            "POINTS": self.points,
+            "REAL": self.real,
+            "BY_INPUT": self.delayed,
+            "QUANTIZE": self.quantized,
+            "DITHER": self.dithered,
+        }
+
+    def run(self, step: int, blocks: float) -> int:
+        """Each run of spectra loads the filter's length again, so runs are only as short as filling the GPU needs."""
+        runs = math.ceil(FILTER_BLOCKS * self.gpu.multiprocessors / (self.items * blocks))
+        return step * ceil_div(self.spectra, step * runs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """An FFT as a pass of `height` points in the first kernel and `passes` in the second, on `tile` rows a block."""
+
+    height: int
+    passes: tuple[int, ...]
+    tile: int
+    resident_threads: int
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.passes)
+
+    @property
+    def team(self) -> int:
+        """The threads for a row."""
+        return ceil_div(self.width // max(self.passes), round(PASS_POINTS / max(self.passes)))
+
+    @property
+    def shared_bytes(self) -> int:
+        """The twiddle factors, and each row's buffer and count."""
+        return 16 * self.width + self.tile * (8 * (self.width | 1) + 4)
 
 
 def channelize(
@@ -48,101 +125,123 @@ def channelize(
     rows = spectra * inputs
     if max(rows, taps.size) >= 2**31:
         raise Unsupported("it takes fewer than 2^31 spectra of all inputs, and fewer than 2^31 weights")
-    filtered = _filter(gpu, items, tail, samples, taps, offsets, spectra, real, delayed)
-
-    constants: dict[str, int | str] = {
-        "Voltage": "u16" if quantized else "float2",
-        "POINTS": points,
-        "ROWS": rows,
-        "INPUTS": inputs,
-        "GAIN_INPUTS": gains.shape[0],
-        "GAIN_CHANNELS": gains.shape[1],
-        "REAL": real,
-        "QUANTIZE": quantized,
-        "DITHER": dithered,
-    }
-    fused = _transform(gpu, items, constants, points, rows)
-    kernel = fused or _finish(constants, points, rows)
-    results = (
-        jax.ShapeDtypeStruct((rows, points) if fused else (points, rows), jnp.uint16 if quantized else jnp.complex64),
-        jax.ShapeDtypeStruct((spectra, inputs, kernel.constants["COUNTS"] if quantized else 1), jnp.int32),
-    )
-    operands = (filtered if fused else jnp.fft.fft(filtered), gains, valid, seeds)
-    voltages, clipped = launch(gpu, kernel, operands, results)
-    voltages = (voltages.T if fused else voltages).reshape(points, spectra, inputs)
-    if not quantized:
-        return voltages
-    return jax.lax.bitcast_convert_type(voltages, jnp.int8), clipped.sum(-1, dtype=jnp.int32)
-
-
-def _filter(
-    gpu: Gpu,
-    items: int,
-    tail: jax.Array,
-    samples: jax.Array,
-    taps: jax.Array,
-    offsets: jax.Array,
-    spectra: int,
-    real: bool,
-    delayed: bool,
-) -> jax.Array:
-    """complex64 `(spectrum, input, point)`."""
-    (length, inputs), tail_length = samples.shape[:2], len(tail) - 1
-    points, parts = (taps.shape[1] // 2, 1) if real else (taps.shape[1], 2)
-    head = jnp.concatenate([tail[:-1], samples[: max(FILTER_STEP, len(taps)) * taps.shape[1] if tail_length else 1]])
-    head_length = len(head)
-    if delayed:
-        # Inputs that are read at different times share no sectors, so each gets its own row first.
-        head, samples = head.swapaxes(0, 1), samples.swapaxes(0, 1)
-        lanes, time_stride, input_strides = 1, parts, (parts * head_length, parts * length)
+    call = _Call(gpu, items, len(taps), spectra, inputs, points, real, delayed, quantized, dithered)
+    streams, layout = _streams(tail, samples, taps, real, delayed)
+    if split := _split(call):
+        gains = gains.T
+        first, second = _fold(call, split, layout), _transform(call, split, _gain_strides(gains, "CHANNEL", "INPUT"))
     else:
-        lanes = ceil_div(inputs, ceil_div(inputs, FILTER_LANES))
-        time_stride, input_strides = parts * inputs, (parts, parts)
-    columns = FILTER_THREADS // lanes // 8 * 8
+        first, second = _filter(call, layout), _finish(call, _gain_strides(gains, "INPUT", "CHANNEL"))
+    filtered = launch(gpu, first, (*streams, taps, offsets), jax.ShapeDtypeStruct((rows, points), jnp.complex64))
+    results = (
+        jax.ShapeDtypeStruct((points, spectra, inputs, *(2,) * quantized), jnp.int8 if quantized else jnp.complex64),
+        jax.ShapeDtypeStruct((second.constants["COUNTS"] if quantized else 1, spectra, inputs), jnp.int32),
+    )
+    operands = (filtered if split else jnp.fft.fft(filtered), gains, valid, seeds)
+    voltages, clipped = launch(gpu, second, operands, results)
+    return (voltages, clipped.sum(0, dtype=jnp.int32)) if quantized else voltages
 
-    # Each run of spectra loads the filter's length again, so runs are only as short as filling the GPU needs.
-    tiles = ceil_div(inputs, lanes)
-    runs = ceil_div(FILTER_BLOCKS * gpu.multiprocessors * columns, items * tiles * points)
-    run = FILTER_STEP * ceil_div(spectra, FILTER_STEP * runs)
-    constants: dict[str, int | str] = {
+
+def _streams(
+    tail: jax.Array, samples: jax.Array, taps: jax.Array, real: bool, delayed: bool
+) -> tuple[tuple[jax.Array, jax.Array], Constants]:
+    """The head and the samples as the FIR reads them, and their layout."""
+    (length, inputs), tail_length, parts = samples.shape[:2], len(tail) - 1, 1 if real else 2
+    head = jnp.concatenate([tail[:-1], samples[: max(FILTER_STEP, len(taps)) * taps.shape[1] if tail_length else 1]])
+    layout: Constants = {
         "Sample": SAMPLE_TYPES[samples.dtype.name],
-        "REAL": real,
-        "POINTS": points,
-        "TAPS": len(taps),
-        "INPUTS": inputs,
-        "SPECTRA": spectra,
         "TAIL": tail_length,
-        "HEAD": head_length,
+        "HEAD": len(head),
         "LENGTH": length,
-        "TIME_STRIDE": time_stride,
-        "HEAD_INPUT_STRIDE": input_strides[0],
-        "INPUT_STRIDE": input_strides[1],
+        "TIME_STRIDE": parts * (1 if delayed else inputs),
+        "HEAD_INPUT_STRIDE": parts * (len(head) if delayed else 1),
+        "INPUT_STRIDE": parts * (length if delayed else 1),
+    }
+    # Inputs that are read at different times share no sectors, so each gets its own row first.
+    return (head.swapaxes(0, 1), samples.swapaxes(0, 1)) if delayed else (head, samples), layout
+
+
+def _gain_strides(gains: jax.Array, outer: str, inner: str) -> Constants:
+    strides = {outer: gains.shape[1] * (len(gains) > 1), inner: int(gains.shape[1] > 1)}
+    return {"GAINS": gains.size} | {f"GAIN_{axis}_STRIDE": stride for axis, stride in strides.items()}
+
+
+def _split(call: _Call) -> _Split | None:
+    """The FFT in the tallest first pass and the fewest, most even later ones, if there are such and they fit."""
+    sizes = range(1, PASS_POINTS + 1)
+    for height, count in itertools.product(FOLD_HEIGHTS, (1, 2, 3)):
+        choices = [
+            p for p in itertools.combinations_with_replacement(sizes, count) if height * math.prod(p) == call.points
+        ]
+        if not choices:
+            continue
+        # 64 registers a thread are enough only for passes that are powers of two, with no dither.
+        lean = call.points.bit_count() == 1 and not call.dithered
+        split = _Split(height, min(choices, key=sum), MIN_TILE_ROWS, 1024 if lean else 832)
+        if split.tile * split.team > 1024 or split.shared_bytes > call.gpu.shared_bytes:
+            return None
+        while True:
+            wider = dataclasses.replace(split, tile=2 * split.tile)
+            most = split.resident_threads // 2 if wider.tile <= MAX_TILE_ROWS else 256
+            if wider.tile * wider.team > most or wider.shared_bytes > call.gpu.shared_bytes:
+                return split
+            split = wider
+    return None
+
+
+def _fold(call: _Call, split: _Split, layout: Constants) -> Kernel:
+    step, threads, columns = split.height // 2, split.height * FOLD_LANES, split.width * call.inputs
+    run = call.run(step, columns / FOLD_LANES)
+    plan = {
+        "HEIGHT": split.height,
+        "WIDTH": split.width,
+        "APART": split.width,
+        "LANES": FOLD_LANES,
+        "STEP": step,
+        "RUN": run,
+        "RESIDENT": 512 // threads if call.taps <= 16 else 1,
+    }
+    blocks = ceil_div(ceil_div(call.spectra, run) * columns, FOLD_LANES)
+    return Kernel("pfb_fold.cu", call.constants | layout | plan, blocks, threads, shared_bytes=2 * step * threads * 8)
+
+
+def _transform(call: _Call, split: _Split, gains: Constants) -> Kernel:
+    threads, bins, tiles = split.tile * split.team, split.height + call.real, ceil_div(call.rows, split.tile)
+    group = ceil_div(tiles, ceil_div(tiles, TILE_GROUP))
+    plan = {
+        "HEIGHT": split.height,
+        "WIDTH": split.width,
+        **dict(itertools.zip_longest(("FIRST", "SECOND", "THIRD"), split.passes, fillvalue=1)),
+        "TEAM": split.team,
+        "TILE": split.tile,
+        "GROUP": group,
+        "ABREAST": 1 if call.delayed else min(split.tile, 1 << (call.inputs - 1).bit_length()),
+        "COUNTS": bins,
+        "RESIDENT": max(1, split.resident_threads // threads),
+    }
+    blocks = ceil_div(tiles, group) * group * bins
+    return Kernel("pfb_transform.cu", call.constants | gains | plan, blocks, threads, split.shared_bytes)
+
+
+def _filter(call: _Call, layout: Constants) -> Kernel:
+    tiles = ceil_div(call.inputs, 1 if call.delayed else FILTER_LANES)
+    lanes = ceil_div(call.inputs, tiles)
+    columns = FILTER_THREADS // lanes // 8 * 8
+    run = call.run(FILTER_STEP, tiles * call.points / columns)
+    plan = {
+        "APART": 1,
         "LANES": lanes,
         "COLUMNS": columns,
-        "RUN": run,
         "STEP": FILTER_STEP,
-        "RESIDENT": 2 if len(taps) <= 16 else 1,
+        "RUN": run,
+        "RESIDENT": 2 if call.taps <= 16 else 1,
     }
-    blocks = tiles * ceil_div(ceil_div(spectra, run) * points, columns)
-    kernel = Kernel("pfb_filter.cu", constants, blocks=blocks, threads=lanes * columns)
-    result = jax.ShapeDtypeStruct((spectra, inputs, points), jnp.complex64)
-    return launch(gpu, kernel, (head, samples, taps, offsets), result)
+    blocks = tiles * ceil_div(ceil_div(call.spectra, run) * call.points, columns)
+    return Kernel("pfb_filter.cu", call.constants | layout | plan, blocks, threads=lanes * columns)
 
 
-def _transform(gpu: Gpu, items: int, constants: dict[str, int | str], points: int, rows: int) -> Kernel | None:
-    """The kernel with the FFT inside, if the length is one of its own and fits in shared memory."""
-    threads = max(256, points // 16)
-    shared_bytes = threads * (17 * 8 + 16 * 2)  # A thread's points with their padding, and its pairs of bytes.
-    if points not in FUSED_POINTS or shared_bytes > gpu.shared_bytes:
-        return None
-    teams = 16 * threads // points
-    run = min(TRANSFORM_RUN, ceil_div(items * rows, 8 * gpu.multiprocessors * teams), ceil_div(rows, teams))
-    plan = {"THREADS": threads, "RESIDENT": 512 // threads, "RUN": run, "COUNTS": ceil_div(points, 16 * 32)}
-    blocks = ceil_div(rows, teams * run)
-    return Kernel("pfb_transform.cu", constants | plan, blocks=blocks, threads=threads, shared_bytes=shared_bytes)
-
-
-def _finish(constants: dict[str, int | str], points: int, rows: int) -> Kernel:
-    tile_rows, bin_tiles = 64, ceil_div(points // 2 + 1, 32)
+def _finish(call: _Call, gains: Constants) -> Kernel:
+    tile_rows, bin_tiles = 64, ceil_div(call.points // 2 + 1, 32)
     plan = {"TILE_ROWS": tile_rows, "COUNTS": bin_tiles}
-    return Kernel("pfb_finish.cu", constants | plan, blocks=bin_tiles * ceil_div(rows, tile_rows), threads=256)
+    blocks = bin_tiles * ceil_div(call.rows, tile_rows)
+    return Kernel("pfb_finish.cu", call.constants | gains | plan, blocks, threads=256)

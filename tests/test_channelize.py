@@ -32,7 +32,7 @@ def in_pieces(channelize, samples, taps, cuts, valid=None, **options):
     return np.concatenate(voltages, 1), np.concatenate(flags), state
 
 
-# Powers of two with each first radix and other lengths, with inputs and spectra that do not fill their tiles.
+# FFTs of one to four passes, even and odd, and lengths that XLA transforms. Inputs and spectra do not fill their tiles.
 @pytest.mark.ragged
 @pytest.mark.parametrize(
     ("frame", "count", "times", "paths", "dtype", "real", "max_delay"),
@@ -42,8 +42,12 @@ def in_pieces(channelize, samples, taps, cuts, valid=None, **options):
         (1024, 3, 9, (1, 3), np.int8, False, 0),
         (2048, 1, 2, (1, 1), np.complex64, False, 3),
         (100, 5, 11, (2, 19), np.float32, True, 0),
+        (68, 5, 11, (2, 19), np.int8, True, 0),
         (33, 2, 40, (1, 2), np.int8, False, 5),
         pytest.param(8192, 2, 5, (2, 1), np.int8, False, 0, marks=pytest.mark.gpu),
+        pytest.param(8000, 3, 5, (1, 7), np.int8, True, 0, marks=pytest.mark.gpu),
+        pytest.param(14 * 11 * 13, 20, 9, (1, 2), np.int8, False, 9, marks=pytest.mark.gpu),
+        pytest.param(65536, 2, 5, (2, 1), np.int8, True, 0, marks=pytest.mark.gpu),
         pytest.param(2, 32, 300, (1, 3), np.int8, True, 0, marks=pytest.mark.gpu),
         pytest.param(512, 8, 700, (2, 24), np.int8, True, 0, marks=pytest.mark.gpu),
     ],
@@ -77,9 +81,9 @@ def test_however_a_stream_is_cut_its_spectra_are_the_same(channelize, rng):
 
 @pytest.mark.gpu
 @pytest.mark.ragged
-@pytest.mark.parametrize("max_delay", [0, 5000])
-def test_long_runs_of_spectra_pass_from_the_tail_to_the_new_samples(rng, max_delay):
-    samples, taps = random_samples(rng, (120 * 512, 1, 5), np.int8, True), jaxdsp.filter_taps(16, 512)
+@pytest.mark.parametrize(("frame", "max_delay"), [(512, 0), (512, 5000), (500, 0), (514, 0)])
+def test_long_runs_of_spectra_pass_from_the_tail_to_the_new_samples(rng, frame, max_delay):
+    samples, taps = random_samples(rng, (120 * 512, 1, 5), np.int8, True), jaxdsp.filter_taps(16, frame)
     options = {"real": True, "delays": rng.uniform(-max_delay, max_delay, 5), "max_delay": max_delay}
     with jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=1)):
         voltages, _, _ = in_pieces(jaxdsp.channelize, samples, taps, [40 * 512 + 77], implementation="cuda", **options)
@@ -149,7 +153,7 @@ def test_dither_keeps_the_power_of_a_tone_below_one_step(channelize):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("frame", [64, 100])
+@pytest.mark.parametrize("frame", [64, 68])
 def test_the_kernels_dither_as_the_reference_does(rng, frame):
     samples, taps = random_samples(rng, (20 * frame, 2, 3), np.int8, True), jaxdsp.filter_taps(4, frame)
     call = functools.partial(jaxdsp.channelize, samples, taps, real=True, dtype=np.int8, dither=jax.random.key(2))

@@ -1,31 +1,10 @@
-// What the filter bank does to a row (one spectrum of one input) after its FFT: untangling, gains and requantisation.
+// What the filter bank does to a row (one spectrum of one input) after its FFT: gains and requantisation.
 //
-// There are ROWS = spectra x INPUTS rows of POINTS channels. gains is (GAIN_INPUTS, GAIN_CHANNELS), where a size of 1
-// broadcasts; valid and seeds hold one value a row. A `Voltage` is float2, or if QUANTIZE u16 with the real part in the
-// low byte. Then `clipped` gets (ROWS, COUNTS) counts, to be summed along the last axis.
+// There are ROWS = spectra x INPUTS rows of POINTS channels. The GAINS gains have the strides GAIN_INPUT_STRIDE and
+// GAIN_CHANNEL_STRIDE; valid and seeds hold one value a row. A `Voltage` is float2, or if QUANTIZE u16 with the real
+// part in the low byte. Then `clipped` gets (COUNTS, ROWS) counts, to be summed along the first axis.
 #pragma once
-
-DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
-DEVICE float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
-DEVICE float2 operator*(float2 a, float2 b) {
-  return {a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x};
-}
-DEVICE float2 conjugate(float2 a) { return {a.x, -a.y}; }
-
-// exp(-2 pi i k / n)
-DEVICE float2 root_of_unity(int k, int n) {
-  float2 root;
-  sincospif(-2.0f * k / n, &root.y, &root.x);
-  return root;
-}
-
-// Turns bins k and POINTS - k of the FFT of paired real samples into the same two bins of the real FFT.
-// `root` is root_of_unity(k, 2 POINTS).
-DEVICE void untangle(float2& low, float2& high, float2 root) {
-  const float2 even = low + conjugate(high), odd = float2{low.y + high.y, high.x - low.x} * root;
-  low = {0.5f * (even.x + odd.x), 0.5f * (even.y + odd.y)};
-  high = {0.5f * (even.x - odd.x), 0.5f * (odd.y - even.y)};
-}
+#include "pfb_fft.cuh"
 
 // Where a bin of a complex FFT goes among channels of ascending frequency.
 DEVICE int ascending(int bin) { return (bin + POINTS / 2) % POINTS; }
@@ -48,7 +27,7 @@ struct RowOperands {
 
   // From the kernel's operands 1 to 3 and its second result, those of one item.
   DEVICE RowOperands of(const Batch& batch, int item) const {
-    return {gains + batch.item(1, item) * i64(GAIN_INPUTS) * GAIN_CHANNELS, valid + batch.item(2, item) * i64(ROWS),
+    return {gains + batch.item(1, item) * i64(GAINS), valid + batch.item(2, item) * i64(ROWS),
             seeds + batch.item(3, item) * i64(ROWS), clipped + i64(item) * ROWS * COUNTS};
   }
 };
@@ -65,13 +44,13 @@ struct Row {
   int clipped = 0;
 
   DEVICE Row(const RowOperands& all, int row)
-      : gains(all.gains + (GAIN_INPUTS > 1 ? i64(row % INPUTS) * GAIN_CHANNELS : 0)),
-        counts(all.clipped + i64(row) * COUNTS),
+      : gains(all.gains + i64(row % INPUTS) * GAIN_INPUT_STRIDE),
+        counts(all.clipped + row),
         valid(all.valid[row]),
         seed(DITHER ? all.seeds[row] : 0) {}
 
   DEVICE void finish(Voltage& result, float2 value, int channel) {
-    store(result, value * __ldg(gains + (GAIN_CHANNELS > 1 ? channel : 0)), channel);
+    store(result, value * __ldg(gains + i64(channel) * GAIN_CHANNEL_STRIDE), channel);
   }
 
   DEVICE void store(float2& result, float2 value, int) { result = valid ? value : float2{}; }
@@ -84,15 +63,5 @@ struct Row {
     result = __byte_perm(rounded(value.x), rounded(value.y), 0x40);
   }
 
-  // Stores one of the row's counts. Each aligned group of SHARING lanes holds one row, and the whole warp calls.
-  template <int SHARING>
-  DEVICE void count_clipping(int index) {
-    if constexpr (QUANTIZE) {
-      if (__any_sync(~0u, clipped)) {
-#pragma unroll
-        for (int distance = SHARING / 2; distance; distance /= 2) clipped += __shfl_xor_sync(~0u, clipped, distance);
-      }
-      if (threadIdx.x % SHARING == 0) counts[index] = valid ? clipped : 0;
-    }
-  }
+  DEVICE void store_count(int index, int count) { counts[i64(index) * ROWS] = valid ? count : 0; }
 };

@@ -43,7 +43,10 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 4) void kernel(
       const int channel = channel_of(first_bin + lane, side);
       if (channel >= 0) row.finish(turn[side][lane][i * WARPS + warp], values[i][side], channel);
     }
-    row.count_clipping<32>(block % BIN_TILES);
+    if constexpr (QUANTIZE) {
+      const int count = __popc(__ballot_sync(~0u, row.clipped > 0)) + __popc(__ballot_sync(~0u, row.clipped > 1));
+      if (lane == 0) row.store_count(block % BIN_TILES, count);
+    }
   }
   __syncthreads();
 

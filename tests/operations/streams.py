@@ -56,6 +56,7 @@ KERNEL_CALLS = [
         (((527 * 8192, 2, 64), np.int8), ((16, 8192), np.float32), ((4096, 2, 64), np.complex64)),
     ),
     KernelCall("channelize-1000", channelize, (((100_000, 2, 21, 2), np.int8), ((4, 1000), np.float32))),
+    KernelCall("channelize-1009", channelize, (((100_000, 2, 21, 2), np.int8), ((4, 1009), np.float32))),
 ]
 
 
