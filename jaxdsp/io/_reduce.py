@@ -1,6 +1,7 @@
 """Whole streams to visibilities and to detected beams, in memory that does not grow with their length."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -108,7 +109,8 @@ def _check_geometry(stream: Stream, antennas: Antennas, directions: Sequence[Dir
     lags = antennas.delays[: o.pols] - (vectors @ antennas.positions.T)[:, None] / SPEED_OF_LIGHT
     spread = np.ptp(lags[..., ~antennas.flagged], axis=-1).max() * abs(o.channel_width)
     if spread > MAX_DELAY_SAMPLES:
-        warn(path, f"delays differ by {spread:.2g} samples, too many for phases alone; use --fine-channels")
+        enough = (stream.fine_channels or 1) * 2 ** math.ceil(math.log2(spread / MAX_DELAY_SAMPLES))
+        warn(path, f"delays differ by {spread:.2g} samples, too many for phases alone; use --fine-channels {enough}")
 
 
 class _Cuts:
