@@ -163,7 +163,7 @@ def _streams(
 
 def _gain_strides(gains: jax.Array, outer: str, inner: str) -> Constants:
     strides = {outer: gains.shape[1] * (len(gains) > 1), inner: int(gains.shape[1] > 1)}
-    return {"GAINS": gains.size} | {f"GAIN_{axis}_STRIDE": stride for axis, stride in strides.items()}
+    return {"GAINS": gains.size, **{f"GAIN_{axis}_STRIDE": stride for axis, stride in strides.items()}}
 
 
 def _split(call: _Call) -> _Split | None:
@@ -211,7 +211,7 @@ def _transform(call: _Call, split: _Split, gains: Constants) -> Kernel:
     plan = {
         "HEIGHT": split.height,
         "WIDTH": split.width,
-        **dict(itertools.zip_longest(("FIRST", "SECOND", "THIRD"), split.passes, fillvalue=1)),
+        **dict(zip(("FIRST", "SECOND", "THIRD"), (*split.passes, 1, 1), strict=False)),
         "TEAM": split.team,
         "TILE": split.tile,
         "GROUP": group,
