@@ -21,6 +21,7 @@ from ._binary_product import (
     count_sums,
     differentiable,
     finish,
+    in_cached_rows,
     result_dtype,
     used_bits,
 )
@@ -220,7 +221,11 @@ def _reference(
         sums = count_sums(rows(words, every if pad_value > 0 else 0), matrix, used)
         return finish(sums, x, *thresholds) if thresholds else sums.astype(dtype)
 
-    return _by_groups(product, None, x, kernel, *thresholds, geometry=geometry, length=length)
+    def convolve(images: jax.Array) -> jax.Array:
+        return _by_groups(product, None, images, kernel_words, *thresholds, geometry=geometry, length=length)
+
+    kernel_words = as_words(kernel, -2)
+    return in_cached_rows(site, convolve, x, math.prod(geometry.output_size) * kernel.shape[-1])
 
 
 def _cuda(

@@ -18,6 +18,7 @@ from ._binary_product import (
     count_sums,
     differentiable,
     finish,
+    in_cached_rows,
     result_dtype,
     used_bits,
 )
@@ -105,8 +106,12 @@ def binary_matmul(
 
 
 def _reference(site: Site, a: jax.Array, b: jax.Array, *thresholds: jax.Array, length: int) -> jax.Array:
-    sums = count_sums(as_words(a, 1), as_words(b, 0), jnp.asarray(used_bits(length))[None])
-    return finish(sums, a, *thresholds)
+    columns, used = as_words(b, 0), jnp.asarray(used_bits(length))[None]
+
+    def product(rows: jax.Array) -> jax.Array:
+        return finish(count_sums(as_words(rows, 1), columns, used), a, *thresholds)
+
+    return in_cached_rows(site, product, a, b.shape[1])
 
 
 def _cuda(

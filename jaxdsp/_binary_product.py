@@ -14,11 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _checks as checks
 from ._operation import Site
 from ._signs import Surrogate, is_plus, pack_bits, sign, sign_with_slopes, slopes_at, unpack_signs
+from ._tiles import in_chunks
 from .ffi import binary_pack, ceil_div
 
 MAX_TERMS = 2**28  # The kernels form four times a count in int32.
 
 _WORDS_A_PASS = 16
+_CACHED_SUMS = 2**19  # Each pass reads and writes all sums, so a CPU takes this many at a time.
 
 
 def check_terms(terms: int) -> None:
@@ -60,6 +62,13 @@ def count_sums(a: jax.Array, b: jax.Array, used: jax.Array) -> jax.Array:
         passes = [x[:whole].reshape(whole // _WORDS_A_PASS, _WORDS_A_PASS, x.shape[1]) for x in operands]
         sums = lax.scan(subtract, sums, passes)[0]
     return subtract(sums, [x[whole:] for x in operands])[0]
+
+
+def in_cached_rows(site: Site, product: Callable[[jax.Array], jax.Array], a: jax.Array, row_sums: int) -> jax.Array:
+    """`product(a)`, whose every row makes `row_sums` sums: on a CPU, a few rows at a time."""
+    return (
+        in_chunks(product, a, _CACHED_SUMS // max(site.items * row_sums, 1)) if site.platform == "cpu" else product(a)
+    )
 
 
 def result_dtype(a: jax.Array, *thresholds: jax.Array) -> DTypeLike:

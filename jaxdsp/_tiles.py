@@ -37,3 +37,11 @@ def tiled(tile: Callable[..., Any], lengths: Sequence[int], sizes: Sequence[int]
     parts = jax.eval_shape(tile, *origin)
     zeros = jax.tree.map(lambda part: jnp.zeros((*lengths, *part.shape[len(lengths) :]), part.dtype), parts)
     return lax.fori_loop(0, math.prod(counts), place, zeros)
+
+
+def in_chunks(function: Callable[[jax.Array], jax.Array], x: jax.Array, limit: int) -> jax.Array:
+    """`function(x)`, for a function that treats rows apart, on at most `limit` of them at a time."""
+    if len(x) <= max(limit, 1):
+        return function(x)
+    size = even_size(len(x), limit)
+    return tiled(lambda start: function(lax.dynamic_slice_in_dim(x, start, size)), [len(x)], [size])

@@ -1,8 +1,9 @@
-"""A CPU takes the items of a large batch a few at a time."""
+"""A CPU takes the items of a large batch, and the rows of a large item, a few at a time."""
 
 import jax
 import numpy as np
 import pytest
+from binary_oracle import convolve, signs
 
 import jaxdsp
 from operations.beamform import TOLERANCE, power
@@ -40,3 +41,10 @@ def test_the_gradient_of_shared_weights_counts_each_item_once(rng):
 def test_a_gigabyte_of_complex_operands_is_not_copied(function, shapes):
     compiled = function.lower(*(jax.ShapeDtypeStruct(shape, np.complex64) for shape in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
+def test_binary_products_take_a_few_rows_or_images_at_a_time(rng):
+    a, b = rng.standard_normal((1001, 40), np.float32), rng.standard_normal((40, 1100), np.float32)
+    assert_close(jaxdsp.binary_matmul(a, b), signs(a) @ signs(b))
+    x, kernel = rng.standard_normal((7, 30, 30, 3), np.float32), rng.standard_normal((2, 2, 3, 200), np.float32)
+    assert_close(jaxdsp.binary_conv(x, kernel), convolve(signs(x), signs(kernel), ((0, 1), (0, 1))))
