@@ -53,6 +53,7 @@ class Kernel:
         wgmma: Functions to define, each a name and an instruction shape (see `wgmma_source`).
         zeroed: Whether the results must hold zeros when the kernel starts.
         in_place: Whether the last operand becomes the first result, which keeps what the kernel does not write.
+            It serves one item only: XLA forgets that the two are one buffer when it shards a batch.
     """
 
     file: str

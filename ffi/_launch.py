@@ -94,6 +94,8 @@ def _sharding_rule(shapes: Sequence[tuple[int, ...]], operands: int, batch_rank:
 
 
 def _lower(ctx: Any, *values: Any, kernel: Kernel, gpu: Gpu, batch_rank: int, **rest: Any) -> Any:
+    if batch_rank and kernel.in_place:
+        raise ValueError(f"{kernel.name} works in place, which a batch of items cannot")
     partitioning = {}
     if batch_rank and may_be_partitioned(ctx):
         batch = ctx.avals_out[0].shape[:batch_rank]

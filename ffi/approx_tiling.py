@@ -127,6 +127,8 @@ def plan(gpu: Gpu, items: int, problem: Problem, scratch: int | None) -> Tiling:
         strips = room // (problem.steps * tiling.step_bytes)
         if tiling.raw or strips >= tiling.column_tiles:
             return [tiling]
+        if items > 1:  # They may be sharded, and then no launch can write into another's result.
+            return []
         counts = {ceil_div(tiling.column_tiles, size) for size in range(strips, max(0, strips // 2), -1)}
         return [dataclasses.replace(tiling, launches=count) for count in sorted(counts)]
 

@@ -81,13 +81,13 @@ def test_weights_too_large_to_expand_beforehand(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [(8, 4), "low"], ids=str)
-def test_batches_of_weights_expanded_a_few_columns_at_a_time(name, monkeypatch):
+def test_weights_expanded_a_few_columns_at_a_time(name, monkeypatch):
     monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
     multiplier, rng = oracle.multiplier(name), np.random.default_rng(0)
-    a, b = oracle.operands(multiplier, (7, 1030), (2, 1030, 11))
-    rows, columns = rng.integers(0, 7, 8200), rng.integers(0, 11, 6500)
-    actual = jaxdsp.approx_matmul(a[rows], b[..., columns], multiplier)
-    assert_sums(actual, lambda *operands: oracle.matmul(*operands)[:, rows][..., columns], a, b, multiplier)
+    a, b = oracle.operands(multiplier, (7, 6001), (6001, 11))
+    rows, columns = rng.integers(0, 7, 4090), rng.integers(0, 11, 3901)
+    actual = jaxdsp.approx_matmul(a[rows], b[:, columns], multiplier)
+    assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows][:, columns], a, b, multiplier)
 
 
 @pytest.mark.large
