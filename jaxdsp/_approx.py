@@ -16,7 +16,7 @@ from . import _convolution as convolution
 from . import _table, _truncated
 from ._approx_products import CONV, MATMUL, Multiplier
 from ._approx_quantized import QUANTIZED_MATMUL
-from ._batch import align, by_row_shards
+from ._batch import by_row_shards, matmul, with_rank
 from ._convolution import Geometry, Padding, PerAxis
 from ._operation import Implementation
 from ._table import Table
@@ -171,17 +171,9 @@ def _scales(scales: Scales, multiplier: Multiplier, operand: jax.Array, *shapes:
             return None
         if not isinstance(given, jax.core.Tracer) and not np.all(np.isfinite(given) & (np.asarray(given) > 0)):
             raise ValueError(f"scales[{i}] is {given}; it needs to be positive and finite")
-        scale = jnp.asarray(given, jnp.float32)
-        sizes = zip(reversed(scale.shape), reversed(shapes[i]), strict=False)
-        if scale.ndim > len(shapes[i]) or any(size not in (1, wanted) for size, wanted in sizes):
-            raise ValueError(f"scales[{i}] has shape {scale.shape}; it needs to broadcast to {shapes[i]}")
-        return _with_rank(scale, len(shapes[i]))
+        return checks.broadcastable(f"scales[{i}]", jnp.asarray(given, jnp.float32), shapes[i])
 
     return checked(0), checked(1)
-
-
-def _with_rank(x: jax.Array, rank: int) -> jax.Array:
-    return lax.expand_dims(x, range(rank - x.ndim))
 
 
 # Each kind of product has `exact(a, b)`, `approximate(a, b)` of floats or codes, and the axes of its second operand
@@ -213,8 +205,7 @@ class _Matmul:
     def exact(self, a: jax.Array, b: jax.Array) -> jax.Array:
         if b.ndim == 2:
             return jnp.tensordot(a, b, 1, precision=self.precision)
-        rank = max(a.ndim, b.ndim)
-        return jnp.matmul(*align([_with_rank(a, rank), _with_rank(b, rank)], rank - 2), precision=self.precision)
+        return matmul(a, b, precision=self.precision)
 
     def approximate(self, a: jax.Array, b: jax.Array) -> jax.Array:
         def multiply(a: jax.Array) -> jax.Array:
@@ -224,7 +215,7 @@ class _Matmul:
 
     def quantized(self, a: jax.Array, a_scale: jax.Array, b: jax.Array, b_scale: jax.Array) -> jax.Array:
         """What `approximate` gives for the codes of floats, times the scales."""
-        a_scale = _with_rank(a_scale, a.ndim) + jnp.zeros_like(a.sum(-1, keepdims=True))  # One for each row.
+        a_scale = with_rank(a_scale, a.ndim) + jnp.zeros_like(a.sum(-1, keepdims=True))  # One for each row.
         b_scale = jnp.broadcast_to(b_scale, (*b_scale.shape[:-1], b.shape[-1])) if b_scale.shape[-1] == 1 else b_scale
 
         def multiply(rows: jax.Array) -> jax.Array:
@@ -255,7 +246,7 @@ class _Conv:
         added = range(first, first + 3 - self.geometry.rank)
         static: dict[str, Any] = {"implementation": self.implementation, "multiplier": self.multiplier}
         y = CONV(
-            lax.expand_dims(x, added), _with_rank(kernel, 4), ranks=(4, 4), geometry=self.geometry.planar(), **static
+            lax.expand_dims(x, added), with_rank(kernel, 4), ranks=(4, 4), geometry=self.geometry.planar(), **static
         )
         return lax.squeeze(y, added)
 
@@ -278,9 +269,9 @@ def _of_floats(product: _Product, a: jax.Array, b: jax.Array, scales: _Scales) -
     b_scale = _table.fitted_scale(b, table, product.shared_axes) if scales[1] is None else scales[1]
     if isinstance(product, _Matmul):
         return product.quantized(a, a_scale, b, b_scale)
-    sums = product.approximate(_table.encode(a, a_scale, table), _table.encode(b, _with_rank(b_scale, b.ndim), table))
+    sums = product.approximate(_table.encode(a, a_scale, table), _table.encode(b, with_rank(b_scale, b.ndim), table))
     b_scale = b_scale.reshape(b_scale.shape[-1:]) if isinstance(product, _Conv) else b_scale
-    return sums.astype(jnp.float32) * (_with_rank(a_scale, sums.ndim) * _with_rank(b_scale, sums.ndim))
+    return sums.astype(jnp.float32) * (with_rank(a_scale, sums.ndim) * with_rank(b_scale, sums.ndim))
 
 
 @functools.partial(_of_floats.defjvp, symbolic_zeros=True)

@@ -61,8 +61,12 @@ def _is_looked_up(multiplier: Multiplier, codes: Any) -> TypeGuard[Table]:
 def _reference(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -> jax.Array:
     depth, columns = b.shape
     if isinstance(multiplier, Truncated):
-        row_bytes = 8 * (min(depth, _RUN) + columns)
-        return _in_chunks(lambda rows: _sum_of_terms(rows, b, multiplier), a, _rows_that_fit(site, row_bytes, 1024))
+        run, fewest = _RUN, 1024
+        if site.platform == "cpu":  # A thin product costs less than making its terms, unless they stay in the cache.
+            run = min(run, max(64, 4 * len(a), _CACHE_BYTES // max(16 * columns, 1)))
+            fewest = min(fewest, max(32, 8 * columns))
+        rows = _rows_that_fit(site, 8 * (min(depth, run) + columns), fewest)
+        return _in_chunks(lambda some: _sum_of_terms(some, b, multiplier, run), a, rows)
     # On CUDA, XLA's int8 matmul has returned wrong sums for short K, so the products are looked up there.
     if site.platform != "cuda" and (factors := _factors(multiplier, a)):
         left, right = map(jnp.asarray, factors)
@@ -81,7 +85,7 @@ def _reference(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier
     return _in_chunks(look_up_rows, a, _rows_that_fit(site, 4 * b.size if site.platform == "cpu" else columns))
 
 
-def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated) -> jax.Array:
+def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated, run_length: int) -> jax.Array:
     """One float32 matmul for each term and run of K. Short runs stay in the cache, and keep long sums accurate."""
     spans = jnp.asarray(expansion(multiplier, BITS, for_sums=True), jnp.int32)
     zeros = jnp.zeros((len(a), b.shape[1]), jnp.float32)
@@ -94,7 +98,7 @@ def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated) -> jax.Arra
 
         return lax.scan(add_term, zeros, spans)[0]
 
-    return sum_of_runs(run, len(b), _RUN)
+    return sum_of_runs(run, len(b), run_length)
 
 
 def _on_tensor_cores(

@@ -48,3 +48,9 @@ def test_binary_products_take_a_few_rows_or_images_at_a_time(rng):
     assert_close(jaxdsp.binary_matmul(a, b), signs(a) @ signs(b))
     x, kernel = rng.standard_normal((7, 30, 30, 3), np.float32), rng.standard_normal((2, 2, 3, 200), np.float32)
     assert_close(jaxdsp.binary_conv(x, kernel), convolve(signs(x), signs(kernel), ((0, 1), (0, 1))))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1000, 2100), (700, 1100, 1)])
+def test_thin_truncated_products_take_short_runs_or_few_rows(rng, rows, depth, columns):
+    a, b = (rng.integers(-128, 128, shape).astype(np.float32) for shape in [(rows, depth), (depth, columns)])
+    assert_close(jaxdsp.approx_matmul(a, b, jaxdsp.Truncated(8)), a.astype(np.int64) @ b.astype(np.int64))
