@@ -224,4 +224,5 @@ _correlate = Operation(
         "cuda_simt": functools.partial(_cuda, kernels.plan_dp4a),
         "pallas": _pallas,
     },
+    cpu_groups=False,  # It reads each voltage once, so a copy only costs.
 )
