@@ -224,5 +224,5 @@ _correlate = Operation(
         "cuda_simt": functools.partial(_cuda, kernels.plan_dp4a),
         "pallas": _pallas,
     },
-    cpu_groups=False,  # It reads each voltage once, so a copy only costs.
+    cpu_groups=lambda x: x.dtype != jnp.int8,  # The product reads int8 voltages in place, so a copy only costs.
 )

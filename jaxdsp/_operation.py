@@ -64,7 +64,7 @@ class Operation:
         merge_rows: The first axes of the first operand and of the results are rows that do not affect each other, so a
             batch that shares the other operands can run as one tall item. A number says that so many of the first
             operands have these rows.
-        cpu_groups: Whether a CPU copies a few items at a time out of a large batch, to work within its cache.
+        cpu_groups: `(*operands)` to whether a CPU copies a few items at a time out of a batch, to stay in its cache.
         pullback: Implementations of the reverse derivative that beat the reference's. Each is a function
             `(site, *operands, *cotangents, wrt, **params)` that returns the cotangents of the operands numbered `wrt`.
     """
@@ -76,7 +76,7 @@ class Operation:
         *,
         prefer: Callable[..., Sequence[str]] = lambda *args, **params: FASTEST_FIRST,
         merge_rows: int = False,
-        cpu_groups: bool = True,
+        cpu_groups: Callable[..., bool] = lambda *operands: True,
         pullback: Mapping[str, ItemFunction] | None = None,
     ) -> None:
         self.name, self.implementations, self.prefer, self.merge_rows = name, implementations, prefer, merge_rows
@@ -171,7 +171,7 @@ class Operation:
             if any(operand.size == 0 for operand in operands) or all(aval.size == 0 for aval in ctx.avals_out):
                 site, name = Site(max(site.items, 1), platform), "reference"  # There is nothing to launch.
             name = name or self._choose(site, _items(operands, rank), dict(params))[0]
-            if platform == "cpu" and name == "reference" and self._cpu_groups and not partitioned:
+            if platform == "cpu" and name == "reference" and not partitioned and self._cpu_groups(*operands):
                 group = _group_size([*operands, *ctx.avals_out], rank)
                 if group is not None and group < site.items:
                     return in_groups(functools.partial(apply, rank=rank), operands, rank, group)
