@@ -17,7 +17,7 @@ from . import _convolution as convolution
 from ._factorization import Factors
 from ._operation import FASTEST_FIRST, Operation, Site
 from ._table import Table, code_factors, flat_values, look_up
-from ._tiles import even_size, tiled
+from ._tiles import even_size, in_chunks, tiled
 from ._truncated import BITS, Truncated, bit_span, expansion
 from .ffi import approx_grid, approx_products, approx_terms
 
@@ -26,14 +26,6 @@ type Multiplier = Truncated | Table
 _CACHE_BYTES = 2 * 2**20  # What intermediate arrays may take on the CPU, where they should stay in its cache.
 _RUN = 1024  # Elements of K in one of the reference's float matmuls.
 _FEW_ROWS = 96  # Below this, expanding a table costs more than looking every product up.
-
-
-def _in_chunks(function: Callable[[jax.Array], jax.Array], x: jax.Array, limit: int) -> jax.Array:
-    """`function(x)`, for a function that treats rows apart, on at most `limit` of them at a time."""
-    if len(x) <= limit:
-        return function(x)
-    size = even_size(len(x), limit)
-    return tiled(lambda start: function(lax.dynamic_slice_in_dim(x, start, size)), [len(x)], [size])
 
 
 def sum_of_runs(run: Callable[[Any, int], jax.Array], depth: int, length: int) -> jax.Array:
@@ -66,7 +58,7 @@ def _reference(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier
             run = min(run, max(64, 4 * len(a), _CACHE_BYTES // max(16 * columns, 1)))
             fewest = min(fewest, max(32, 8 * columns))
         rows = _rows_that_fit(site, 8 * (min(depth, run) + columns), fewest)
-        return _in_chunks(lambda some: _sum_of_terms(some, b, multiplier, run), a, rows)
+        return in_chunks(lambda some: _sum_of_terms(some, b, multiplier, run), a, rows)
     # On CUDA, XLA's int8 matmul has returned wrong sums for short K, so the products are looked up there.
     if site.platform != "cuda" and (factors := _factors(multiplier, a)):
         left, right = map(jnp.asarray, factors)
@@ -76,13 +68,13 @@ def _reference(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier
             wide = left[rows].reshape(len(rows), len(tall))
             return jnp.matmul(wide, tall, preferred_element_type=jnp.int32)
 
-        return _in_chunks(product, a, _rows_that_fit(site, len(tall), 256))
+        return in_chunks(product, a, _rows_that_fit(site, len(tall), 256))
 
     def look_up_rows(rows: jax.Array) -> jax.Array:
         return look_up(rows[:, :, None], b[None], flat_values(multiplier)).sum(axis=1, dtype=jnp.int32)
 
     # On an accelerator XLA fuses the lookups into the sum.
-    return _in_chunks(look_up_rows, a, _rows_that_fit(site, 4 * b.size if site.platform == "cpu" else columns))
+    return in_chunks(look_up_rows, a, _rows_that_fit(site, 4 * b.size if site.platform == "cpu" else columns))
 
 
 def _sum_of_terms(a: jax.Array, b: jax.Array, multiplier: Truncated, run_length: int) -> jax.Array:
@@ -148,8 +140,27 @@ def _prefer_matmul(site: Site, a: Any, b: Any, *, multiplier: Multiplier) -> tup
     return FASTEST_FIRST[1:] if _is_looked_up(multiplier, a) and a.shape[0] < _FEW_ROWS else FASTEST_FIRST
 
 
+def _in_parts(
+    convolve: Callable[..., jax.Array], x: jax.Array, geometry: convolution.Geometry, pixels: int
+) -> jax.Array:
+    """`convolve(x, geometry)`, for at most `pixels` of the result at a time: whole images, or else parts of one."""
+    height, width = geometry.output_size
+    if height * width <= pixels or x.size == 0:
+        return in_chunks(lambda images: convolve(images, geometry), x, pixels // max(1, height * width))
+    part = even_size(height, pixels // width), even_size(width, pixels)
+    axes = zip(part, geometry.strides, geometry.window, geometry.dilation, strict=True)
+    size = tuple((n - 1) * stride + (taps - 1) * dilation + 1 for n, stride, taps, dilation in axes)
+    padded, inner = convolution.pad(x, geometry), dataclasses.replace(geometry.after_padding(), size=size)
+
+    def one_part(image: Any, row: Any, column: Any) -> jax.Array:
+        corner = image, row * geometry.strides[0], column * geometry.strides[1], jnp.zeros_like(image)
+        return convolve(lax.dynamic_slice(padded, corner, (1, *size, x.shape[-1])), inner)
+
+    return tiled(one_part, (len(x), height, width), (1, *part))
+
+
 def _by_patches(matmul: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """The convolution that multiplies the patches of a few images at a time with `matmul`."""
+    """The convolution that multiplies patches, some at a time, with `matmul`."""
 
     def convolve(
         site: Site, x: jax.Array, kernel: jax.Array, *, multiplier: Multiplier, geometry: convolution.Geometry
@@ -159,14 +170,14 @@ def _by_patches(matmul: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         per_group = functools.partial(
             matmul, dataclasses.replace(site, items=site.items * groups), multiplier=multiplier
         )
-        pixels = math.prod(geometry.output_size)
 
-        def some_images(images: jax.Array) -> jax.Array:
-            rows = convolution.patches(images, geometry).reshape(len(images) * pixels, groups, depth)
+        def of_images(images: jax.Array, geometry: convolution.Geometry) -> jax.Array:
+            pixels = len(images) * math.prod(geometry.output_size)
+            rows = convolution.patches(images, geometry).reshape(pixels, groups, depth)
             sums = jax.vmap(per_group, (1, 0), 1)(rows, matrices) if groups > 1 else per_group(rows[:, 0], matrices[0])
             return sums.reshape(len(images), *geometry.output_size, kernel.shape[-1])
 
-        return _in_chunks(some_images, x, _rows_that_fit(site, pixels * groups * depth * x.itemsize))
+        return _in_parts(of_images, x, geometry, _rows_that_fit(site, groups * depth * x.itemsize, 256))
 
     return convolve
 

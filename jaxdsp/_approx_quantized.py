@@ -26,19 +26,20 @@ class _Block(NamedTuple):
     scratch: int  # The bytes that the block's codes and sums leave to the kernels.
 
 
-def _plan(items: int, rows: int, depth: int, columns: int, table: Table) -> _Block:
+def _plan(site: Site, rows: int, depth: int, columns: int, table: Table) -> _Block:
     """Of the blocks that fit in memory, the one that passes over the operands and the result least."""
-    budget = scratch_bytes(items, 4 * (rows * depth + depth * columns + rows * columns))
+    budget = scratch_bytes(site.items, 4 * (rows * depth + depth * columns + rows * columns))
 
     def block(cuts: tuple[int, ...]) -> _Block:
         m, k, n = (ceil_div(size, count) for size, count in zip((rows, depth, columns), cuts, strict=True))
         k = min(depth, 64 * ceil_div(k, 64), exact_length(table) // 64 * 64 if depth > exact_length(table) else depth)
-        sums = (m * n < rows * columns) + (k < depth)  # Those of the whole result take the result's place.
+        # On a GPU, the sums of the whole result take the result's place.
+        sums = (m * n < rows * columns or site.platform != "cuda") + (k < depth)
         return _Block(m, k, n, budget - code_dtype(table).itemsize * k * (m + n) - 4 * m * n * sums)
 
     def cost(block: _Block) -> tuple[int, int]:
         m, k, n, scratch = block
-        wanted = min(budget // 3, k * n * (table.terms or 0) + split_bytes(items, m * n))
+        wanted = min(budget // 3, k * n * (table.terms or 0) + split_bytes(site.items, m * n))
         count = ceil_div(rows, m) * ceil_div(depth, k) * ceil_div(columns, n)
         return max(0, wanted - scratch), count * (k * (m + n) + 3 * m * n + 2**22)  # A block has a fixed cost, too.
 
@@ -52,7 +53,7 @@ def _multiply(
     (rows, depth), columns = a.shape, b.shape[1]
     if 0 in (rows, depth, columns):
         return jnp.zeros((rows, columns), jnp.float32)
-    m, k, n, scratch = _plan(site.items, rows, depth, columns, multiplier)
+    m, k, n, scratch = _plan(site, rows, depth, columns, multiplier)
     options = {"scratch": scratch} if name == "cuda" else {}
     matmul: Callable[..., jax.Array] = functools.partial(MATMUL.implementations[name], multiplier=multiplier, **options)
     dtype = jnp.int32 if depth <= exact_length(multiplier) else jnp.float32

@@ -222,6 +222,16 @@ def test_chunks_join_up(name, implementation, monkeypatch):
     assert_sums(actual, oracle.conv, x, kernel, multiplier)
 
 
+@pytest.mark.parametrize(("size", "window"), [((41, 37), (3, 2)), ((1, 1101), (1, 3))], ids=str)
+def test_parts_of_a_large_image_join_up(size, window, implementation, monkeypatch):
+    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
+    monkeypatch.setattr(_approx_products, "_CACHE_BYTES", 0)
+    table, options = oracle.table("random"), {"strides": (2, 2), "dilation": (1, 2), "padding": ((1, 0), (2, 1))}
+    x, kernel = oracle.operands(table, (2, *size, 2), (*window, 2, 3))
+    actual = jaxdsp.approx_conv(x, kernel, table, **options, implementation=implementation)
+    assert_sums(actual, functools.partial(oracle.conv, **options), x, kernel, table)
+
+
 @pytest.mark.parametrize(
     ("name", "x_shape", "kernel_shape", "options"),
     [
