@@ -12,7 +12,7 @@ from .beam_problem import Problem
 
 _MOST_REGISTERS = 250
 _RING = 6  # Buffers for the weights in the deep kernel.
-_DEEP_COST = 1.25  # Of its products, against those of weights that stay in shared memory.
+_DEEP_COST = 1.45  # Of its products, against those of weights that stay in shared memory.
 
 
 @dataclasses.dataclass(frozen=True)

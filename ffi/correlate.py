@@ -11,9 +11,7 @@ _PANEL_SAMPLES = 64  # A panel holds this many samples of each input: a row of 1
 _MAX_SPAN = 65_535  # The most samples whose sums fit int32.
 _LONG = 512  # From this many samples on, summing takes longer than writing the result.
 _SUM_REGISTERS = 184  # How many of a thread's 255 registers can hold sums, with no spill.
-_WARPS = 4  # In a block of the mma.sync kernel, if its teams are smaller.
-_RAW = 2  # Panels that its copies run ahead.
-_FOLDED = 32  # The most inputs that folding makes.
+_FOLDED = 16  # The most inputs that folding makes.
 _WIDEST, _WIDEST_WGMMA = 192, 160  # The most inputs that mma.sync and wgmma take as one tile.
 
 
@@ -50,8 +48,8 @@ def _run(gpu: Gpu, tiling: Tiling, x: jax.Array, divisor: int, result: jax.Shape
 
 def plan_tensor_cores(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
     gpu.require(80)
-    # wgmma pays where inputs fill its 64 rows, and time is long enough to hide its epilogue.
-    if gpu.wgmma and samples >= _LONG and inputs > 64:
+    # wgmma pays where inputs fill most of its 128 rows, and time is long enough to hide its epilogue.
+    if gpu.wgmma and samples >= _LONG and (80 < inputs <= _WIDEST_WGMMA or inputs > _WIDEST):
         return plan_wgmma(gpu, items, samples, inputs)
     # A panel of few inputs is too little work for a warp. Folding costs a second kernel, which small calls would feel.
     folding = samples * inputs >= 2**15 and items * samples * inputs >= 2**23
@@ -87,10 +85,10 @@ def plan_mma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
         row_sets, planes, slots, column_blocks = [0b11], 2, 8, 2
         team = ceil_div(width, 32) ** 2
         rows = _round_up(width + (7 if inputs % 8 else 0), 64)
-    teams = max(1, min(_WARPS // team, ceil_div(samples, _RAW * _PANEL_SAMPLES)))
+    teams = max(1, min(4 // team, ceil_div(samples, 2 * _PANEL_SAMPLES)))
     stage_bytes = teams * (1 if width == inputs else 2) * rows * 128
     ready = 2 if team > 1 and 4 * stage_bytes < gpu.shared_bytes - 1024 else 1
-    shared = max((_RAW + ready) * stage_bytes, _tile_bytes(width, inputs))
+    shared = max((2 + ready) * stage_bytes, _tile_bytes(width, inputs))
     sums = 4 * planes * slots
     warps = 16 if sums <= 64 and width == inputs else 12 if sums <= 96 and team == 1 else 8  # What the registers allow.
     resident = max(1, min(gpu.shared_bytes // (shared + 1024), warps // (team * teams)))
@@ -104,7 +102,7 @@ def plan_mma(gpu: Gpu, items: int, samples: int, inputs: int) -> Tiling:
         "TEAMS": teams,
         "RESIDENT": resident,
         "ROWS": rows,
-        "RAW_STAGES": _RAW,
+        "RAW_STAGES": 2,
         "READY_STAGES": ready,
         "STMATRIX": gpu.wgmma or gpu.capability >= 100,
     }
@@ -142,7 +140,7 @@ def _tiling(kernel: Kernel, items: int, samples: int, inputs: int, width: int, s
         return samples if parts == 1 else _round_up(ceil_div(samples, parts), _PANEL_SAMPLES)
 
     def cost(parts: int) -> float:
-        adding = 0 if parts == 1 else 4 * overhead + 8 * inputs * items * parts * tiles / slots
+        adding = 0 if parts == 1 else overhead + 8 * width * items * parts * tiles / slots
         return ceil_div(items * tiles * parts, slots) * (span(parts) + overhead) + adding
 
     fewest = 1 if samples <= _MAX_SPAN else ceil_div(samples, _MAX_SPAN // _PANEL_SAMPLES * _PANEL_SAMPLES)
