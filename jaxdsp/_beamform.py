@@ -11,11 +11,13 @@ from jax.typing import ArrayLike
 from . import _beamform_reference as reference
 from . import _checks, ffi
 from ._operation import Implementation, Operation, Site
+from ._tiles import product_in_runs
 from .ffi import beamform as int8_kernel
 from .ffi import beamform_float as float_kernel
 from .ffi import beamform_gradient as gradient_kernel
 from .ffi import beamform_simt as simt_kernel
 
+_MANY_SAMPLES = 2**16  # Over all items. With fewer, a gradient is fastest in one kernel.
 _STATIC = ("integrate", "average", "precision", "implementation")
 
 
@@ -174,8 +176,43 @@ def _pallas(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision,
     return kernel.beamform(site.items, x, w, detect=reference.detect, interpret=site.interpret, **detection)
 
 
-def _cuda_pullback(site: Site, *arrays: jax.Array, wrt: tuple[int, ...], **params: Any) -> list[jax.Array]:
-    return [gradient_kernel.pullback(site.gpu, site.items, *arrays, for_weights=i == 1, **params) for i in wrt]
+def _weights_pullback_in_xla(
+    site: Site,
+    x: jax.Array,
+    w: jax.Array,
+    cotangent: jax.Array,
+    *,
+    detector: str,
+    integrate: int,
+    average: bool,
+    precision: lax.Precision,
+) -> jax.Array:
+    """The weights' cotangent, from stored beam voltages and one product with the complex64 voltages."""
+
+    def detected(y: jax.Array) -> jax.Array:
+        pols = jnp.unstack(y.reshape(len(y), -1, integrate, y.shape[-1]), axis=-1)
+        sums = reference.sum_windows([part for pol in pols for part in (pol.real, pol.imag)], detector)
+        return sums / integrate if average else sums
+
+    y = _cuda(site, x, w, detector="voltage", integrate=1, average=False, precision=precision)
+    (z,) = jax.vjp(detected, y)[1](cotangent)
+    products = product_in_runs(lax.collapse(z.swapaxes(0, 1), 1), lax.collapse(x, 1), 1024)
+    by_pols = products.reshape(len(w), -1, *x.shape[1:])
+    each = jnp.stack([by_pols[:, pol, pol % x.shape[1]] for pol in range(y.shape[-1])], 1)
+    return each if each.shape == w.shape else each.sum(1, keepdims=True)
+
+
+def _cuda_pullback(
+    site: Site, x: jax.Array, w: jax.Array, cotangent: jax.Array, *, wrt: tuple[int, ...], **params: Any
+) -> list[jax.Array]:
+    # The kernel takes 64 beams at a time. With few it mostly idles, and their voltages are small enough to store.
+    few = len(w) <= 16 and 2 * len(w) * w.shape[1] <= x.shape[1] * x.shape[2] and site.items * len(x) >= _MANY_SAMPLES
+    return [
+        _weights_pullback_in_xla(site, x, w, cotangent, **params)
+        if i == 1 and few and x.dtype == jnp.complex64
+        else gradient_kernel.pullback(site.gpu, site.items, x, w, cotangent, for_weights=i == 1, **params)
+        for i in wrt
+    ]
 
 
 _sample_power = Operation("sample_power", {"reference": reference.sample_power})

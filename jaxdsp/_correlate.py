@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _checks, ffi
 from ._batch import reshape_items
 from ._operation import Implementation, Operation, Site
+from ._tiles import product_in_runs
 from ._wide import Wide
 from .ffi import correlate as kernels
 
@@ -181,6 +182,8 @@ def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> j
         x = x.astype(jnp.complex128) if dtype == jnp.complex128 else x
         if on_cpu:  # XLA's real products are faster there than its complex ones.
             matrix = _sum_of_chunks(_complex_sums, jnp.add, x, length)
+        elif samples > 8 * (run := max(2048, 4 * inputs)):
+            matrix = product_in_runs(x, x.conj(), run)
         else:
             matrix = jnp.matmul(x.T, x.conj(), precision="highest")
         return (matrix / float(samples) if average else matrix).astype(dtype)

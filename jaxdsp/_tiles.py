@@ -45,3 +45,16 @@ def in_chunks(function: Callable[[jax.Array], jax.Array], x: jax.Array, limit: i
         return function(x)
     size = even_size(len(x), limit)
     return tiled(lambda start: function(lax.dynamic_slice_in_dim(x, start, size)), [len(x)], [size])
+
+
+def product_in_runs(a: jax.Array, b: jax.Array, longest: int) -> jax.Array:
+    """`a.T @ b` of tall matrices, as runs of at most `longest` rows side by side.
+
+    On a GPU, XLA may otherwise sum all rows one after another, which is slow and lets rounding errors grow.
+    """
+    rows = len(a)
+    length = next((n for n in range(longest, longest // 4, -1) if rows % n == 0), even_size(rows, longest))
+    runs = (
+        jnp.pad(x, ((0, -rows % length), (0, 0))).reshape(ceil_div(rows, length), length, x.shape[1]) for x in (a, b)
+    )
+    return jnp.einsum("rti,rtj->rij", *runs, precision="highest").sum(0)

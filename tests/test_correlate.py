@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdsp
+from jaxdsp._tiles import product_in_runs
 from jaxdsp._wide import Wide
 from operations.correlate import visibilities
 from support import assert_close, complex64, int8
@@ -49,7 +50,7 @@ def test_any_size_is_exact(correlate, rng, inputs, samples):
     assert_close(correlate(x), visibilities(x))
 
 
-@pytest.mark.parametrize(("inputs", "samples"), [(1, 2**18), (2, 90_003), (11, 6000)])
+@pytest.mark.parametrize(("inputs", "samples"), [(1, 2**18), (2, 90_003), (5, 12_003)])
 def test_much_data_of_few_inputs_is_exact(correlate, implementation, rng, inputs, samples):
     if implementation == "pallas" and jax.default_backend() == "cpu":
         pytest.skip("the interpreter takes minutes")
@@ -144,6 +145,12 @@ def test_complex128_keeps_its_precision(rng):
 def test_long_complex_sums_have_float32_accuracy(rng):
     x = complex64(rng, 2_500_000, 1, 2) + np.complex64(3)
     assert_close(jaxdsp.correlate(x), visibilities(x), 2e-6)
+
+
+@pytest.mark.parametrize("rows", [5, 96, 101])
+def test_a_product_in_runs_leaves_no_row_out(rng, rows):
+    a, b = complex64(rng, rows, 3), complex64(rng, rows, 2)
+    assert_close(product_in_runs(a, b, 16), a.T.astype(complex) @ b, 2e-6)
 
 
 @pytest.mark.large
