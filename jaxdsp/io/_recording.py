@@ -131,16 +131,12 @@ class Recording:
         Where one segment has them all, this is a view of the file.
         """
         out = np.zeros(self.stored_shape(length, channels), np.int8)  # Its pages cost nothing until they are used.
-        for index, piece in self.views(span, channels):
+        for segment, held, wanted in self._pieces(span):
+            piece = self._map(segment)[self.layout.index(channels, held)]
             if piece.shape == out.shape:
                 return piece
-            out[index] = piece
+            out[self.layout.index(slice(None), wanted)] = piece
         return out
-
-    def views(self, span: range, channels: slice) -> Iterator[tuple[tuple[slice, ...], NDArray[np.int8]]]:
-        """The recorded parts of `stored`: the index of each, and a view of its file."""
-        for segment, held, wanted in self._pieces(span):
-            yield self.layout.index(slice(None), wanted), self._map(segment)[self.layout.index(channels, held)]
 
     def _pieces(self, span: range) -> Iterator[tuple[Segment, slice, slice]]:
         """The segments that meet a span, each with the common samples as it counts them and as the span does."""

@@ -24,7 +24,7 @@ from ._observation import Integrations
 from ._sky import Direction, Equatorial, unit_vectors
 from ._stream import Stream
 
-CHUNK_BYTES = {"cpu": 2**22, "gpu": 2**25}
+CHUNK_BYTES = {"cpu": 2**22, "gpu": 2**26}
 MAX_CHUNK_BYTES = 2**30
 COPIES = 8  # Of a chunk and of its result, in all stages together.
 SKY_RADIANS_PER_SECOND = 7.3e-5

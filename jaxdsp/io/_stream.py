@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -20,10 +19,8 @@ from .._channelize import channelize, filter_taps
 from ._header import FileError
 from ._observation import Observation
 from ._recording import MAX_CHANNELS, Layout, Recording
-from ._staging import Staging
 
-READERS = 4  # Chunks that are being mapped, copied or transferred at one time.
-COPIERS = min(16, os.cpu_count() or 1)
+READERS = 12  # One thread copies far more slowly than a GPU's link carries.
 AHEAD_BYTES = 2**30
 
 
@@ -105,13 +102,12 @@ class Stream:
         """A chunk for each span of time. With `length`, all are padded to it with invalid samples."""
         pending: collections.deque[tuple[range, Future]] = collections.deque()
         threads = 1 if self.device.platform == "cpu" else READERS
-        with ThreadPoolExecutor(COPIERS) as copiers, ThreadPoolExecutor(threads) as readers:
-            staging = Staging(copiers) if self.device.platform == "gpu" else None
+        with ThreadPoolExecutor(threads) as readers:
             for span in spans:
                 samples = length or len(span)
-                pending.append((span, readers.submit(self._load, span, samples, staging)))
+                pending.append((span, readers.submit(self._load, span, samples)))
                 size = math.prod(self.recording.stored_shape(samples * self._frame, self.channels))
-                if len(pending) > min(2 * threads, max(1, AHEAD_BYTES // size)):
+                if len(pending) > min(threads, max(1, AHEAD_BYTES // size)):
                     yield from self._hand_on(*pending.popleft())
             while pending:
                 yield from self._hand_on(*pending.popleft())
@@ -146,20 +142,15 @@ class Stream:
         before = [None] * self.recording.layout.order.index("F")
         return NamedSharding(self.sharding.mesh, PartitionSpec(*before, *self.sharding.spec[:1]))
 
-    def _load(self, span: range, length: int, staging: Staging | None) -> tuple[jax.Array, NDArray[np.bool_]]:
+    def _load(self, span: range, length: int) -> tuple[jax.Array, NDArray[np.bool_]]:
         recording, frame, history = self.recording, self._frame, self._history
         recorded, samples = range(span.start * frame, (span.stop + history) * frame), (length + history) * frame
 
-        def shard(device: jax.Device, index: Any) -> jax.Array:
+        def shard(index: Any) -> NDArray[np.int8]:
             own = self._channels[index[recording.layout.order.index("F")]]
-            channels = slice(own.start, own.stop)
-            if staging is None:
-                return jax.device_put(recording.stored(recorded, samples, channels), device)
-            return staging.put(recording.views(recorded, channels), recording.stored_shape(samples, channels), device)
+            return recording.stored(recorded, samples, slice(own.start, own.stop))
 
-        shape = recording.stored_shape(samples, self.channels)
-        shards = [shard(*placed) for placed in self._placement.addressable_devices_indices_map(shape).items()]
-        stored = jax.make_array_from_single_device_arrays(shape, self._placement, shards)
+        stored = jax.make_array_from_callback(recording.stored_shape(samples, self.channels), self._placement, shard)
         present = recording.valid(recorded.start, recorded.stop)
         if self.fine_channels:
             frames = present.reshape(-1, frame).all(1)
