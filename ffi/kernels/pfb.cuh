@@ -6,9 +6,6 @@
 #pragma once
 #include "pfb_fft.cuh"
 
-// Where a bin of a complex FFT goes among channels of ascending frequency.
-DEVICE int ascending(int bin) { return (bin + POINTS / 2) % POINTS; }
-
 // Two numbers that are uniform in (-1/2, 1/2). The reference computes the same bits.
 DEVICE float2 dither(u32 seed, int channel) {
   u32 bits = seed + channel * 0x9e3779b9u;

@@ -13,7 +13,7 @@ constexpr int BLOCKS = BIN_TILES * ceil_div(ROWS, TILE_ROWS);
 DEVICE int channel_of(int bin, int side) {
   if (bin > POINTS / 2 || (side && (bin == 0 || 2 * bin == POINTS))) return -1;
   if (side) bin = POINTS - bin;
-  return REAL ? bin : ascending(bin);
+  return REAL ? bin : (bin + POINTS / 2) % POINTS;
 }
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, 4) void kernel(
