@@ -122,7 +122,9 @@ def _pallas(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -
     if isinstance(multiplier, Truncated):
         terms = expansion(multiplier, 8, for_sums=True)
         b_terms = jnp.stack([bit_span(b, span) for _, span in terms]).astype(jnp.bfloat16)
-        return approx.sum_of_terms(a, lambda x, i: bit_span(x, terms[i][0]), b_terms, [], site.interpret, site.items)
+        return approx.sum_of_terms(
+            a, lambda x, i: bit_span(x, terms[i][0]), b_terms, [], site.interpret, site.items, multiplier.frac_bits <= 8
+        )
     if (factors := _factors(multiplier, a)) is None:
         return approx.sum_of_lookups(a, b, look_up, flat_values(multiplier), site.interpret, site.items)
     left, right = factors

@@ -15,7 +15,10 @@ from jax.experimental.pallas import triton
 from ._operands import padded, reachable
 
 DEPTH = 32  # Elements of K in one product.
-LONGEST_RUN = 32  # Tensor cores round toward zero, so they sum about this many float products at a time.
+
+# Tensor cores round their running sum toward zero, so a run has about this many float products. Operands of up to 8
+# significant bits lose less, and may take longer runs, of at most SHORT_SLICES slices.
+LONGEST_RUN, SHORT_RUN, SHORT_SLICES = 10, 32, 6
 
 
 def sum_of_terms(
@@ -25,12 +28,17 @@ def sum_of_terms(
     tables: Sequence[jax.Array],
     interpret: bool,
     items: int,
+    short: bool = False,
 ) -> jax.Array:
-    """The sum over `i` of `term(a, i, *tables) @ b_terms[i]`. `term` works element by element."""
+    """The sum over `i` of `term(a, i, *tables) @ b_terms[i]`.
+
+    `term` works element by element. `short` says that the terms use only the leading 8 bits of both operands.
+    """
     count, depth, columns = b_terms.shape
     dtype = jnp.float32 if jnp.issubdtype(b_terms.dtype, jnp.floating) else jnp.int32
     slices = pl.cdiv(depth, DEPTH)
-    runs = pl.cdiv(slices, max(1, LONGEST_RUN // count)) if dtype == jnp.float32 else 1
+    most = min(SHORT_RUN // count, SHORT_SLICES) if short else LONGEST_RUN // count
+    runs = pl.cdiv(slices, max(1, most)) if dtype == jnp.float32 else 1
     run = pl.cdiv(slices, runs)
     # All the terms of a slice are in shared memory at once.
     tile = _tile(len(a), 128), _tile(columns, 128 if count * b_terms.itemsize <= 12 else 64)

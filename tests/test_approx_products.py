@@ -46,6 +46,7 @@ def check_matmul(name, m, k, n, implementation):
         ("low", 1, 1, 1),
         ("low", 260, 511, 131),
         ("low", 4, 16, 5),
+        ("offset", 270, 35, 250),
         ("offset", 6, 33, 3),
         ("medium", 4, 516, 67),
         ("random", 1, 31, 35),
@@ -92,10 +93,11 @@ def test_weights_expanded_a_few_columns_at_a_time(name, monkeypatch):
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["low", "random"])
-def test_an_operand_above_2_to_the_31_elements(name):
+@pytest.mark.parametrize("implementation", ["cuda", "pallas"], indirect=True)
+def test_an_operand_above_2_to_the_31_elements(name, implementation):
     table = oracle.table(name)
     distinct, b = oracle.operands(table, (1021, 2048), (2048, 8))
-    actual = jaxdsp.approx_matmul(jnp.tile(distinct, (1030, 1)), b, table)
+    actual = jaxdsp.approx_matmul(jnp.tile(distinct, (1030, 1)), b, table, implementation=implementation)
     np.testing.assert_array_equal(actual, np.tile(oracle.matmul(distinct, b, table), (1030, 1)))
 
 
@@ -183,6 +185,13 @@ def test_fixed_scales_round_to_even_and_saturate_and_pass_gradients(name):
 
     assert_close(jaxdsp.approx_matmul(a, b, table, scales=(0.5, steps)), expected)
     assert_close(jax.jit(jax.grad(total, (0, 1)))(a, 0.5), (b.sum(1)[None], 0))
+
+
+@pytest.mark.parametrize("product", [jaxdsp.approx_matmul, jaxdsp.approx_multiply])
+def test_quantized_results_survive_steps_whose_product_underflows(product):
+    table, ones = oracle.table("low"), np.ones((3, 3), np.float32)
+    actual = product(ones * 2.0**-60, ones * 2.0**-60, table)
+    np.testing.assert_allclose(actual, product(ones, ones, table) * 2.0**-120, rtol=1e-6)
 
 
 def test_quantized_zeros_give_zeros_and_nans_spread():
