@@ -7,6 +7,15 @@ import jax.numpy as jnp
 
 from . import Gpu, Kernel, ceil_div, launch
 
+_SMALLEST_ITEM = 2048  # A block packs 8,192 elements of one item.
+
+
+def suits(items: int, x: jax.Array, axis: int) -> bool:
+    """Whether the kernel takes this dtype, and its blocks would be full enough to beat XLA."""
+    inner = math.prod(x.shape[axis:][1:])
+    full = (inner == 1 or inner >= 32) and (items == 1 or x.size >= _SMALLEST_ITEM)
+    return full and x.dtype in ("int8", "float16", "bfloat16", "float32")
+
 
 def pack(gpu: Gpu, x: jax.Array, axis: int) -> jax.Array:
     """The signs of floats or signed integers of up to 32 bits, packed along `axis`."""

@@ -1,6 +1,5 @@
 """What binary matrix products and convolutions share: sums by population count, thresholds and derivatives."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,8 +86,7 @@ def as_words(x: jax.Array, axis: int, site: Site | None = None) -> jax.Array:
     """An operand, packed along `axis` if it is not yet. With a `site`, a CUDA kernel does that where it pays."""
     if x.dtype == jnp.uint32:
         return x
-    inner = math.prod(x.shape[axis:][1:])
-    if site is not None and (inner == 1 or inner >= 32) and x.dtype in ("int8", "float16", "bfloat16", "float32"):
+    if site is not None and binary_pack.suits(site.items, x, axis):
         return binary_pack.pack(site.gpu, x, axis % x.ndim)
     return pack_bits(is_plus(x), axis)
 

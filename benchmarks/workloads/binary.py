@@ -108,7 +108,7 @@ def conv(
         functools.partial(packed if frozen else jaxdsp.binary_conv, **options),  # type: ignore[arg-type]
         operands,
         xla=in_bfloat16,
-        xla_operands=unpacked if frozen else lambda *numbers: map(jaxdsp.sign, numbers),  # type: ignore[arg-type,return-value]
+        xla_operands=unpacked if frozen else lambda *numbers: map(jaxdsp.sign, numbers),  # type: ignore[arg-type]
         work={"bit": 2 * pixels * window**rank * channels // groups * features},
         **fields,
     )
@@ -127,9 +127,13 @@ def perceptron(batch: int, width: int, depth: int) -> Workload:
         blocks = [nnx.Sequential(linear(**options), nnx.BatchNorm(width, **options)) for _ in range(depth)]
         return nn.freeze(nnx.Sequential(*blocks))
 
+    @functools.cache
+    def structure(implementation: Any) -> Any:
+        return jax.tree.structure(jax.eval_shape(lambda: frozen(implementation)))
+
     def function(x: jax.Array, leaves: list[jax.Array], implementation: Any) -> jax.Array:
         # Flattening a module at every call would take longer than the network does.
-        return jax.tree.structure(jax.eval_shape(lambda: frozen(implementation))).unflatten(leaves)(x)
+        return structure(implementation).unflatten(leaves)(x)
 
     def in_bfloat16(x: jax.Array, layers: list[list[jax.Array]]) -> jax.Array:
         for i, (kernel, scale, bias) in enumerate(layers):
@@ -186,10 +190,12 @@ WORKLOADS = [
     conv("sign-conv", 64, (56, 56), 256, frozen=False, **SWEEP),
     conv("frozen-conv-64", 128, (32, 32), 64, frozen=True, **SWEEP),
     conv("frozen-conv-small", 1, (14, 14), 512, frozen=True, **SWEEP),
-    # Layers of BinaryNet's perceptron, BERT, ResNet-18, ReActNet, ResNeXt, MobileNet and a network for speech.
+    # Layers of BinaryNet's perceptron, BERT, windowed attention, ResNet-18, ReActNet, ResNeXt, MobileNet and a
+    # network for speech.
     signs("sign-small", 256, 784, 256, jnp.float32, **SWEEP),
     signs("sign-bert", 4096, 768, 3072, **SWEEP),
     signs("sign-attention", 512, 64, 512, batch=(96,), **SWEEP),
+    signs("sign-windows", 32, 32, 32, batch=(4096,), **SWEEP),
     conv("frozen-conv-7x7", 256, (7, 7), 512, frozen=True, **SWEEP),
     conv("frozen-conv-stride", 64, (56, 56), 64, 128, frozen=True, stride=2, **SWEEP),
     conv("frozen-conv-1x1", 64, (14, 14), 512, frozen=True, window=1, **SWEEP),

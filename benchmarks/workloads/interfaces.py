@@ -19,8 +19,8 @@ ROWS = {w.name: w for m in (approx, beamform, beamform_float, binary, channelize
 
 
 def variant(base: Workload, suffix: str, note: str, **fields: Any) -> Workload:
-    plain = {"headline": False, "eager": True, "implementations": (), "neighbour": None, "numpy": None}
-    untargeted = {"required": None, "goal": None, "quoted": {}}
+    plain: dict[str, Any] = {"headline": False, "eager": True, "implementations": (), "neighbour": None, "numpy": None}
+    untargeted: dict[str, Any] = {"required": None, "goal": None, "quoted": {}}
     return dataclasses.replace(
         base, name=f"{base.name}-{suffix}", shape=f"{base.shape}; {note}", **plain | untargeted | fields
     )
