@@ -5,7 +5,6 @@ from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import hypothesis
 import jax
 import numpy as np
 import pytest
@@ -18,17 +17,6 @@ from jaxdsp import _operation
 from jaxdsp.ffi import _launch
 
 _launch.POISON = 0xA5  # So that an element which a kernel does not write is wrong.
-
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=6,
-    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
-    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
-)
-hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
