@@ -10,7 +10,7 @@ from . import ceil_div
 type Term = tuple[tuple[int, int], tuple[int, int]]  # Each operand's significand bits: first, and one past the last.
 
 SCRATCH_BYTES = 60 * 2**20  # What intermediate arrays may take, however small the operands are.
-_SPLIT_BYTES = 17 * 2**20  # The most that the partial sums of `split_depth` take: a tile for each multiprocessor.
+_MULTIPROCESSORS = 192  # No GPU has more.
 
 
 def scratch_bytes(items: int, array_bytes: int) -> int:
@@ -18,9 +18,9 @@ def scratch_bytes(items: int, array_bytes: int) -> int:
     return max(SCRATCH_BYTES // items, array_bytes // 4)
 
 
-def split_bytes(items: int, sums: int) -> int:
-    """What to set aside for each item's partial sums. Only a result that cannot fill the GPU has any."""
-    return _SPLIT_BYTES // items if 8 * items * sums <= _SPLIT_BYTES else 0
+def split_bytes(items: int, sums: int, tile: int = 128 * 128) -> int:
+    """What to set aside for each item's partial sums. Only a result that fills at most half the GPU has any."""
+    return 4 * _MULTIPROCESSORS * tile // items if 2 * items * sums <= _MULTIPROCESSORS * tile else 0
 
 
 def split_depth(length: int, blocks: int, room: int, shortest: int) -> tuple[int, int]:

@@ -14,29 +14,28 @@ import numpy as np
 from . import Gpu, Kernel, Unsupported, ceil_div, launch
 from .approx_grid import Term, braced, split_depth, sum_splits
 
-_ROWS_BYTES = 65536 + 33024  # Slices and codes in the shared memory of approx_rows.cu.
-
 
 def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarray) -> jax.Array:
     """The int32 sums of `table[a, b]`, for a table of any rank."""
     rows, depth, columns = _sizes(a, b)
+    stage, column_tiles = 16 // a.itemsize, ceil_div(columns, 32)
 
     def tiles_of(thread_rows: int) -> int:
-        return ceil_div(rows, 128 * thread_rows) * ceil_div(columns, 16)
+        return ceil_div(rows, 64 * thread_rows) * column_tiles
 
     def cost(thread_rows: int) -> float:
         waves = items * tiles_of(thread_rows) / gpu.multiprocessors  # Less than a wave is spread along K.
-        return (math.ceil(waves) if waves > 0.5 else waves) * (thread_rows + 5)  # A slice costs as much as 640 rows.
+        return (math.ceil(waves) if waves > 0.5 else waves) * (thread_rows + 8)  # A slice costs as much as 512 rows.
 
-    shared_table = gpu.shared_bytes >= _ROWS_BYTES + 2 * table.size
-    most = 8 if a.itemsize == 2 else 16 if shared_table else 12  # Signs take registers, and so do entries under way.
-    thread_rows = min((count for count in (16, 12, 8, 4, 2, 1) if count <= most), key=cost)
+    thread_rows = min((16, 12, 8, 4, 2) if a.itemsize == 1 else (10, 8, 4, 2), key=cost)  # Signs take registers.
     tiles = tiles_of(thread_rows)
-    splits, turns = split_depth(ceil_div(depth, 4), items * tiles, gpu.multiprocessors, 8)
-    spare = splits * turns * 4 - depth
+    splits, run = split_depth(ceil_div(depth, stage), items * tiles, gpu.multiprocessors, 2)
+    spare = splits * run * stage - depth
     offset = min(0, int(table.min()))
     base = depth * offset - spare * (int(table[0, 0]) - offset)
-    shared_bytes = _ROWS_BYTES + shared_table * 2 * table.size
+    shared_bytes = 65536 + 64 * (32 * thread_rows + 4) + 16  # Slices and codes.
+    shared_table = shared_bytes + 2 * table.size <= gpu.shared_bytes
+    shared_bytes += shared_table * 2 * table.size
     constants: dict[str, Any] = {
         "Code": f"u{8 * a.itemsize}",
         "ROWS": rows,
@@ -44,13 +43,13 @@ def table_rows(gpu: Gpu, items: int, a: jax.Array, b: jax.Array, table: np.ndarr
         "COLUMNS": columns,
         "THREAD_ROWS": thread_rows,
         "SPLITS": splits,
-        "TURNS": turns,
+        "RUN": run,
         "BASE": base % 2**32,
         "SHARED_TABLE": shared_table,
         "SHARED_BYTES": shared_bytes,
     }
     kernel = Kernel("approx_rows.cu", constants, blocks=splits * tiles, threads=256, shared_bytes=shared_bytes)
-    operands = a, jnp.pad(b, [(0, spare), (0, -columns % 16)]), jnp.asarray((table.T - offset).astype(np.uint16))
+    operands = a, jnp.pad(b, [(0, spare), (0, -columns % 32)]), jnp.asarray((table.T - offset).astype(np.uint16))
     return sum_splits(launch(gpu, kernel, operands, jax.ShapeDtypeStruct((splits, rows, columns), jnp.int32)))
 
 

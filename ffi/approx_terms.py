@@ -173,9 +173,9 @@ def _multiply(
     def fill_columns(index: int | jax.Array, earlier: jax.Array | None) -> jax.Array:
         # The last launch overlaps its neighbour.
         start = jnp.full(1, jnp.minimum(index * tiling.strips, tiling.column_tiles - tiling.strips), jnp.int32)
-        terms = weights if tiling.raw else launch(gpu, expand, (weights, lookup, start), expanded)
-        operands = x, terms, lookup, start, start if earlier is None else earlier
-        return launch(gpu, dataclasses.replace(kernel, in_place=earlier is not None), operands, result)
+        common = lookup, start, start if earlier is None else earlier
+        terms = weights if tiling.raw else launch(gpu, expand, (weights, *common), expanded)
+        return launch(gpu, dataclasses.replace(kernel, in_place=earlier is not None), (x, terms, *common), result)
 
     first = fill_columns(0, None)
     return sum_splits(jax.lax.fori_loop(1, tiling.launches, fill_columns, first) if tiling.launches > 1 else first)

@@ -109,7 +109,7 @@ def plan(gpu: Gpu, items: int, problem: Problem, scratch: int | None) -> Tiling:
     room -= split_bytes(items, problem.rows * problem.groups * problem.columns)
     factor_rooms = [gpu.shared_bytes * 3 // 7] * (problem.steps >= 16) + [33 * 1024]  # Filling it takes time, too.
 
-    def fitting(row_tiles: int, raw: bool) -> Tiling | None:
+    def fitting(row_tiles: int, width: int, raw: bool) -> Tiling | None:
         # Floats in the largest tiles have no registers to spare for a long sum's extra work.
         long = not problem.codes and problem.products > (6 if gpu.wgmma else 20)
         if long and row_tiles * width == 2 * widest and (raw or problem.skewed):
@@ -134,10 +134,14 @@ def plan(gpu: Gpu, items: int, problem: Problem, scratch: int | None) -> Tiling:
 
     def cost(tiling: Tiling) -> float:
         waves = tiling.launches * (ceil_div(items * tiling.tiles, gpu.multiprocessors) + 0.1)
-        slowdown = (1.7 if problem.codes else 1.2) if tiling.raw else 1
-        return waves * (tiling.row_tiles + 0.4) * (tiling.columns + 16) * slowdown
+        # Making x's terms costs as much as so many columns, and expanding raw weights slows a tile by so much.
+        terms, slowdown = (192, 1.3) if problem.codes else (16, 1.05 if tiling.row_tiles == 2 else 1.2)
+        return waves * (tiling.row_tiles + 0.4) * (tiling.columns + terms) * (slowdown if tiling.raw else 1)
 
-    tilings = [tiling for rows in (2, 1) for raw in (False, True) if (tiling := fitting(rows, raw))]
+    tilings = [tiling for rows in (2, 1) for raw in (False, True) if (tiling := fitting(rows, width, raw))]
+    if gpu.wgmma and problem.codes and problem.columns > 128:
+        wide = fitting(1, 256, False)  # It looks up half as many of x's factors.
+        tilings += [wide] if wide and wide.stages(gpu) >= 3 else []
     if not tilings:
         raise Unsupported(f"{problem.products} products a step do not fit in {gpu.shared_bytes} bytes of shared memory")
     allowed = [choice for tiling in tilings for choice in within_room(tiling)] or tilings

@@ -271,7 +271,7 @@ def _of_floats(product: _Product, a: jax.Array, b: jax.Array, scales: _Scales) -
         return product.quantized(a, a_scale, b, b_scale)
     sums = product.approximate(_table.encode(a, a_scale, table), _table.encode(b, with_rank(b_scale, b.ndim), table))
     b_scale = b_scale.reshape(b_scale.shape[-1:]) if isinstance(product, _Conv) else b_scale
-    return sums.astype(jnp.float32) * (with_rank(a_scale, sums.ndim) * with_rank(b_scale, sums.ndim))
+    return _table.decode(sums, with_rank(a_scale, sums.ndim), with_rank(b_scale, sums.ndim))
 
 
 @functools.partial(_of_floats.defjvp, symbolic_zeros=True)

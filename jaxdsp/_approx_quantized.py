@@ -11,7 +11,7 @@ from jax import lax
 
 from ._approx_products import MATMUL, sum_of_runs
 from ._operation import Operation, Site
-from ._table import Table, code_dtype, encode, exact_length
+from ._table import Table, code_dtype, decode, encode, exact_length
 from ._tiles import tiled
 from .ffi import ceil_div
 from .ffi.approx_grid import scratch_bytes, split_bytes
@@ -24,6 +24,14 @@ class _Block(NamedTuple):
     depth: int
     columns: int
     scratch: int  # The bytes that the block's codes and sums leave to the kernels.
+
+
+def _kernel_bytes(items: int, rows: int, depth: int, columns: int, table: Table) -> int:
+    """What the kernels need to run well: partial sums, and the terms of enough columns to fill a GPU with tiles."""
+    if table.terms is None:
+        return split_bytes(items, rows * columns, tile=1024 * 32)
+    filling = min(columns, 128 * ceil_div(128 * 128, rows))
+    return split_bytes(items, rows * columns) + depth * filling * 2 * ceil_div(table.terms, 2)
 
 
 def _plan(site: Site, rows: int, depth: int, columns: int, table: Table) -> _Block:
@@ -39,7 +47,7 @@ def _plan(site: Site, rows: int, depth: int, columns: int, table: Table) -> _Blo
 
     def cost(block: _Block) -> tuple[int, int]:
         m, k, n, scratch = block
-        wanted = min(budget // 3, k * n * (table.terms or 0) + split_bytes(site.items, m * n))
+        wanted = min(budget // 2, _kernel_bytes(site.items, m, k, n, table))
         count = ceil_div(rows, m) * ceil_div(depth, k) * ceil_div(columns, n)
         return max(0, wanted - scratch), count * (k * (m + n) + 3 * m * n + 2**22)  # A block has a fixed cost, too.
 
@@ -65,7 +73,7 @@ def _multiply(
             x, w = lax.dynamic_slice(a, (row, start), (m, length)), lax.dynamic_slice(b, (start, column), (length, n))
             return matmul(site, encode(x, left, multiplier), encode(w, right, multiplier)).astype(dtype)
 
-        return sum_of_runs(run, depth, k).astype(jnp.float32) * (left * right)
+        return decode(sum_of_runs(run, depth, k), left, right)
 
     return tiled(block, (rows, columns), (m, n))
 

@@ -140,6 +140,12 @@ def encode(x: jax.Array, scale: jax.Array, table: Table) -> jax.Array:
     return (whole if table.signed else jnp.where(whole < 0, 256 - whole, whole)).astype(code_dtype(table))
 
 
+def decode(sums: jax.Array, a_scale: jax.Array, b_scale: jax.Array) -> jax.Array:
+    """Sums of the codes' products as float32, even where the product of the scales alone would underflow."""
+    sums, step = sums.astype(jnp.float32), a_scale * b_scale
+    return jnp.where(step < jnp.finfo(jnp.float32).tiny, sums * a_scale * b_scale, sums * step)
+
+
 def code_dtype(table: Table) -> np.dtype:
     """That of `encode`'s results."""
     return np.dtype(np.uint8 if table.signed else np.uint16)

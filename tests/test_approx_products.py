@@ -81,7 +81,7 @@ def test_weights_too_large_to_expand_beforehand(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [(8, 4), "low"], ids=str)
+@pytest.mark.parametrize("name", [(16, 12), "low"], ids=str)
 def test_weights_expanded_a_few_columns_at_a_time(name, monkeypatch):
     monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
     multiplier, rng = oracle.multiplier(name), np.random.default_rng(0)

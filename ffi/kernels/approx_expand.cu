@@ -2,11 +2,11 @@
 //
 //   weights (DEPTH, GROUPS, WEIGHT_COLUMNS);   out [strip][step], each as in approx_weights.cuh
 //
-// A block makes one step of one strip.
+// A block makes one step of one strip. The last operand only keeps XLA from expanding before the launch ahead is done.
 #include "approx_weights.cuh"
 
 extern "C" __global__ __launch_bounds__(2 * TILE_COLUMNS, 1) void kernel(
-    const Weight* __restrict__ weights, const u32* __restrict__ factors, const u32* start, u8* out,
+    const Weight* __restrict__ weights, const u32* __restrict__ factors, const u32* start, const Sum*, u8* out,
     const __grid_constant__ Batch batch) {
   const u32 k = blockIdx.x % ALL_STEPS * 16, strip = first_strip(start) + blockIdx.x / ALL_STEPS % STRIPS;
   const u32 item = blockIdx.x / ALL_STEPS / STRIPS, column = strip % GROUP_TILES * TILE_COLUMNS;

@@ -1,119 +1,78 @@
 // A matmul through a table of any rank, as sums of table rows.
 //
-// For each k, a block builds slice[a][n] = table[a, b[k, n]] for its 16 columns in shared memory. Every output row then
-// adds the slice's row a[m, k], eight products to a 16-byte load, so one slice serves up to 2,048 rows.
+// For each k, a block builds slice[a][n] = table[a, b[k, n]] for its 32 columns in shared memory. Every output row then
+// adds the slice's row a[m, k], eight products to a 16-byte load, so one slice serves up to 1,024 rows.
 //
-//   table    (b, a), unsigned 16-bit. With SHARED_TABLE a block copies it, and otherwise leaves it to the caches
+//   table    (b, a), unsigned 16-bit. With SHARED_TABLE a block copies it, and otherwise leaves it to the L1 cache
 //   a        (ROWS, DEPTH) codes;   b   (DEPTH, COLUMNS) codes, padded with zeros to whole runs and tiles
 //   out      (split of K, ROWS, COLUMNS). BASE, added once, undoes the table's offset and the padding of K
 //
-// A turn adds four values of k and builds the next four slices. Four neighbouring rows take them in different orders,
-// so they never meet in a bank. With two-byte codes, the instruction that adds a product also applies its sign.
+// A turn adds two values of k and builds the next two slices. Neighbouring rows take the two in opposite orders, so
+// they never meet in a bank. With two-byte codes, the instruction that adds a product also applies its sign.
 #include "approx.cuh"
 
-// Two threads make a pair, which shares rows PAIRS apart. Each takes one half of the columns.
-constexpr int THREADS = 256, PAIRS = THREADS / 2, TILE_ROWS = PAIRS * THREAD_ROWS, COLUMN_TILES = ceil_div(COLUMNS, 16);
-constexpr int GROUP_ROWS = ceil_div(THREAD_ROWS, 4), GROUPS = THREAD_ROWS / GROUP_ROWS;
+constexpr int THREADS = 256, TILE_ROWS = 64 * THREAD_ROWS, COLUMN_TILES = ceil_div(COLUMNS, 32);
+constexpr int PER_WORD = 4 / sizeof(Code), STAGE_TURNS = 2 * PER_WORD, TURNS = RUN * STAGE_TURNS;
+constexpr int ROW_PAIRS = THREAD_ROWS / 2, PAIRS_A_TURN = ceil_div(ROW_PAIRS, STAGE_TURNS);
 constexpr u32 ROW_TILES = ceil_div(ROWS, TILE_ROWS), TILES = SPLITS * ROW_TILES * COLUMN_TILES;
-constexpr bool SIGN_MAGNITUDE = sizeof(Code) == 2, SKEWED = DEPTH * sizeof(Code) % 4;
-
-using FourCodes = Words<sizeof(Code)>;
-
-struct alignas(16) GroupCodes {  // One turn's, for a group of a pair's rows.
-  FourCodes rows[GROUP_ROWS];
-};
+constexpr bool SIGN_MAGNITUDE = sizeof(Code) == 2;
 
 struct Shared {
-  u8 slices[256 * 256];                      // [a][turn % 2][k % 4][16 columns]
-  GroupCodes codes[4][GROUPS * PAIRS + 2];   // [turn % 4][group][pair]
-  uint4 table[SHARED_TABLE ? 256 * 32 : 1];  // [b][a / 8]
+  u8 slices[256 * 256];  // [a][turn % 2][k % 2][32 columns]; bits 4 and 5 of a XOR the 16-byte chunks.
+  uint2 codes[2][4][ROW_PAIRS * 64 + 4];  // [stage % 2][word of 16 bytes of K][two of a quad's rows][quad]
+  uint4 table[SHARED_TABLE ? 256 * 32 : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// One half of the 16 columns from `row`: 4 half to 4 half + 3, and the four that lie 8 on.
+using FourCodes = Words<sizeof(Code)>;
+
+// The columns of chunk q, among the 32 from `row`: 4q to 4q + 3, and the four that lie 16 on.
 struct EightCodes {
   u32 at[2 * sizeof(Code)];
 
-  DEVICE EightCodes(const FourCodes* row, u32 half) {
-    const FourCodes first = row[half], second = row[half + 2];
+  DEVICE EightCodes(const FourCodes* row, u32 q) {
+    const FourCodes first = row[q], second = row[q + 4];
 #pragma unroll
     for (int i = 0; i < sizeof(Code); ++i) at[i] = first.at[i], at[sizeof(Code) + i] = second.at[i];
   }
 };
 
-DEVICE u32 own_pair() { return threadIdx.x / 2; }
-DEVICE u32 own_half() { return threadIdx.x % 2; }
-DEVICE u32 own_k() { return own_pair() % 4; }
+DEVICE u32 own_quad() { return threadIdx.x / 4; }  // Four threads share rows, and take 8 columns each.
+DEVICE u32 own_parity() { return own_quad() % 2; }
+DEVICE u32 own_chunk() { return threadIdx.x / 32 % 4; }
+DEVICE u32 own_a() {
+  return threadIdx.x / 128 * 128 + threadIdx.x / 16 % 2 * 64 + threadIdx.x % 4 * 16 +
+         (threadIdx.x / 8 % 2 ^ own_parity()) * 8;
+}
 
-// A warp's codes of `a` for one group of rows and four turns, on their way to shared memory. A quad reads a row.
-// The groups take turns, so that each row is read 16 codes at a time and yet no code waits in a second buffer.
-struct Refill {
-  u32 words[2][GROUP_ROWS][sizeof(Code) + SKEWED] = {}, shift = 0, group, turn;
-
-  static DEVICE u32 pair(int h) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h; }
-
-  // `a` starts at the tile's first row and the run's first code, and has `rows` and `depth` left from there.
-  DEVICE Refill(const Code* a, int rows, int depth, u32 group, u32 first)
-      : group(group), turn(first + threadIdx.x % 4) {
-    const int row = group * GROUP_ROWS * PAIRS + pair(0), left = depth - 4 * int(turn);
-    a += u64(row) * DEPTH + 4 * turn, rows -= row;
-    auto each_row = [&](auto load) {
+// The codes at `k` and after it that fit in a word, and zeros past the row's end.
+DEVICE u32 load_codes(const Code* row, u32 k) {
+  if constexpr (DEPTH % PER_WORD == 0) {
+    return k < DEPTH ? __ldcg(reinterpret_cast<const u32*>(row + k)) : 0;
+  } else {
+    u32 word = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * GROUP_ROWS; ++i) {
-        const int step = i / 2 * PAIRS + i % 2 * 8;
-        if (ROWS % TILE_ROWS == 0 || step < rows) load(words[i % 2][i / 2], a + u64(step) * DEPTH);
-      }
-    };
-    if (GROUPS < 4 && group >= GROUPS) return;
-    if (left >= (SKEWED ? 8 : 4)) {
-      const u32 skew = SKEWED ? u64(a) % 4 : 0;
-      shift = 8 * skew;
-      each_row([&](auto& to, const Code* from) {
-#pragma unroll
-        for (int i = 0; i < sizeof(Code) + SKEWED; ++i)
-          to[i] = __ldcg(reinterpret_cast<const u32*>(from - skew / sizeof(Code)) + i);
-      });
-    } else if (DEPTH % 4 && left > 0) {  // Whole words would reach past the row's end.
-      each_row([&](auto& to, const Code* from) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          if (i < left) to[i * sizeof(Code) / 4] |= u32(from[i]) << 8 * (i * sizeof(Code) % 4);
-      });
-    }
+    for (int i = 0; i < PER_WORD; ++i) word |= (k + i < DEPTH ? row[k + i] : 0) << 32 / PER_WORD * i;
+    return word;
   }
+}
 
-  DEVICE void store(Shared& shared) const {
-    if (GROUPS < 4 && group >= GROUPS) return;
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      GroupCodes codes;
-#pragma unroll
-      for (int r = 0; r < GROUP_ROWS; ++r)
-#pragma unroll
-        for (int i = 0; i < sizeof(Code); ++i)
-          codes.rows[r].at[i] = __funnelshift_r(words[h][r][i], words[h][r][i + SKEWED], shift);
-      shared.codes[turn % 4][group * PAIRS + pair(h)] = codes;
-    }
-  }
-};
-
-// One thread's share of building four slices: its half of the columns of slice own_k(), for 8 values of a. The loads of
-// a quarter of a warp cover each bank once, and so do its stores.
+// One thread's share of building two slices: 8 columns of one of them, for 8 values of a from own_a(). The loads of a
+// quarter of a warp cover each bank once, and so do its stores.
 struct Piece {
   Words<4> columns[8];
-
-  static DEVICE u32 first_a() { return 8 * (threadIdx.x / 8 ^ threadIdx.x % 8); }
 
   DEVICE Piece(const uint4* table, const EightCodes& b) {
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
-      const uint4 entries = table[code_at<Code>(b.at, n) % 256 * 32 + first_a() / 8];
+      const uint4* row = table + code_at<Code>(b.at, n) % 256 * 32;
+      const uint4 entries = SHARED_TABLE ? *row : __ldg(row);
       columns[n] = {entries.x, entries.y, entries.z, entries.w};
     }
   }
 
   DEVICE void store(Shared& shared, u32 turn) const {
-    u8* to = shared.slices + first_a() * 256 + turn % 2 * 128 + threadIdx.x % 8 * 16;
+    u8* to = shared.slices + own_a() * 256 + turn % 2 * 128 + own_parity() * 64 + (own_chunk() ^ threadIdx.x % 4) * 16;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const u32 halves = i % 2 ? 0x7632 : 0x5410;
@@ -135,16 +94,16 @@ DEVICE u32 add_halves(u32 sum, u32 word, u32 factors) {
 struct Sums {
   u32 low[4] = {}, high[4] = {};
 
-  // Adds the four slices' rows for `codes`. A word of `signs` has two columns', as the bytes (+-1, 0, 0, +-1).
-  DEVICE void add(const Shared& shared, const FourCodes& codes, u32 turn, const u32 (&signs)[4][4]) {
-    const u32 first = codes.at[0], last = codes.at[sizeof(Code) - 1];
-    const u32 magnitudes = SIGN_MAGNITUDE ? __byte_perm(first, last, 0x6420) : first;
+  // Adds the slices' rows for the two of `codes` that belong to this turn. Each word of `signs` has those of
+  // two columns, as the bytes (+-1, 0, 0, +-1).
+  DEVICE void add(const Shared& shared, u32 codes, u32 turn, const u32 (&signs)[2][4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 k = own_k() ^ i, place = turn % 2 * 128 + k * 32 + own_half() * 16;
-      const u32 offset = __byte_perm(magnitudes, place, 0x5504 + 16 * k);  // 256 a + place
-      const auto row = *reinterpret_cast<const Words<4>*>(shared.slices + offset);
-      const u32 negate = (__byte_perm(first, last, 0x7531) >> 8 * k & 1) * 0xfe0000fe;
+    for (int i = 0; i < 2; ++i) {
+      const u32 parity = own_parity() ^ i, byte = (2 * turn % PER_WORD + parity) * sizeof(Code);
+      const u32 place = turn % 2 * 128 + parity * 64 + threadIdx.x % 4 * 16;
+      const u32 twice = __byte_perm(codes, 0, 0x4400 + 0x11 * byte);
+      const auto row = *reinterpret_cast<const Words<4>*>(shared.slices + (twice & 0xff30 ^ place));
+      const u32 negate = (codes >> (8 * byte + 8) & 1) * 0xfe0000fe;
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
         const u32 factors = SIGN_MAGNITUDE ? signs[i][c] ^ negate : 0x01000001;
@@ -157,78 +116,78 @@ struct Sums {
   DEVICE int at(int column) const {
     return column % 2 ? high[column / 2] : low[column / 2] - (SIGN_MAGNITUDE ? 0 : high[column / 2] << 16);
   }
-
-  // Stores the sums plus `base`, from the thread's first column, where the row has `columns` left.
-  DEVICE void store(int* to, int columns, u32 base) const {
-#pragma unroll
-    for (int c = 0; c < 16; c += 8) {
-      const u32 four[] = {at(c / 2) + base, at(c / 2 + 1) + base, at(c / 2 + 2) + base, at(c / 2 + 3) + base};
-      if constexpr (COLUMNS % 4) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          if (c + i < columns) to[c + i] = four[i];
-      } else if (c < columns) {
-        __stcs(reinterpret_cast<uint4*>(to + c), {four[0], four[1], four[2], four[3]});
-      }
-    }
-  }
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
-    const Code* __restrict__ a, const FourCodes* __restrict__ b, const uint4* __restrict__ entries, int* out,
-    const __grid_constant__ Batch batch) {
+    const Code* a, const FourCodes* __restrict__ b, const uint4* table, int* out, const __grid_constant__ Batch batch) {
   extern __shared__ __align__(16) Shared memory[];
   Shared& shared = memory[0];
   const u32 item = blockIdx.x / TILES, tile = blockIdx.x % TILES, split = tile / (TILES / SPLITS);
-  const u32 row = tile / COLUMN_TILES % ROW_TILES * TILE_ROWS, first_k = split * 4 * TURNS;
-  constexpr u64 B_PITCH = 4 * COLUMN_TILES;
-  a += (batch.item(0, item) * ROWS + row) * DEPTH + first_k;
-  b += (batch.item(1, item) * SPLITS * 4 * TURNS + first_k) * B_PITCH + tile % COLUMN_TILES * 4;
-  auto b_codes = [&](u32 turn, u32 k) { return EightCodes(b + (4 * min(turn, TURNS - 1) + k) * B_PITCH, own_half()); };
-  auto refill = [&](u32 group, u32 first) { return Refill(a, ROWS - row, DEPTH - first_k, group, first); };
-
-  const uint4* table = SHARED_TABLE ? shared.table : entries;
-  if constexpr (SHARED_TABLE)
+  const u32 row = tile / COLUMN_TILES % ROW_TILES * TILE_ROWS + own_quad(), word = threadIdx.x % 4;
+  constexpr u64 B_PITCH = 8 * COLUMN_TILES;
+  a += (batch.item(0, item) * ROWS + row) * DEPTH;
+  b += ((batch.item(1, item) * SPLITS + split) * 2 * TURNS) * B_PITCH + tile % COLUMN_TILES * 8;
+  auto to_build = [&](u32 turn) {
+    return EightCodes(b + (2 * min(turn, TURNS - 1) + own_parity()) * B_PITCH, own_chunk());
+  };
+  if constexpr (SHARED_TABLE) {
 #pragma unroll 16
-    for (int i = 0; i < 256 * 32; i += THREADS) shared.table[i + threadIdx.x] = entries[i + threadIdx.x];
-#pragma unroll 1
-  for (int group = 0; group < GROUPS; ++group) refill(group, 0).store(shared);
-  __syncthreads();
-  Piece(table, b_codes(0, own_k())).store(shared, 0);
-  EightCodes later = b_codes(1, own_k());
+    for (int i = 0; i < 256 * 32; i += THREADS) shared.table[i + threadIdx.x] = __ldg(table + i + threadIdx.x);
+    __syncthreads();
+    table = shared.table;
+  }
+  table += own_a() / 8;
+
+  auto has_row = [&](u32 r) { return r < THREAD_ROWS && (ROWS % TILE_ROWS == 0 || row + 64 * r < ROWS); };
+  auto fetch_codes = [&](u32 stage, u32 pair) {
+    const u32 k = ((split * RUN + stage) * 4 + word) * PER_WORD;
+    auto fetch = [&](u32 r) { return load_codes(a + u64(64 * r) * DEPTH, has_row(r) ? k : DEPTH); };
+    return make_uint2(fetch(2 * pair), fetch(2 * pair + 1));
+  };
+#pragma unroll
+  for (int pair = 0; pair < ROW_PAIRS; ++pair) shared.codes[0][word][pair * 64 + own_quad()] = fetch_codes(0, pair);
+  Piece(table, to_build(0)).store(shared, 0);
+  Piece piece(table, to_build(1));
+  EightCodes later = to_build(2);
   __syncthreads();
 
   Sums sums[THREAD_ROWS];
 #pragma unroll 1
   for (u32 turn = 0; turn < TURNS; ++turn) {
-    const Refill next = refill(turn % 4, turn + 1);
-    const Piece piece(table, later);
-    later = b_codes(turn + 2, own_k());
-    if constexpr (SHARED_TABLE) piece.store(shared, turn + 1);
-    u32 signs[4][4];
+    // Each turn also brings in a few rows of the next stage's codes.
+    const u32 stage = turn / STAGE_TURNS, first_pair = turn % STAGE_TURNS * PAIRS_A_TURN;
+    uint2 fetched[PAIRS_A_TURN];
+#pragma unroll
+    for (int i = 0; i < PAIRS_A_TURN; ++i) fetched[i] = fetch_codes(stage + 1, first_pair + i);
+    piece.store(shared, turn + 1);
+    piece = Piece(table, later);
+    later = to_build(turn + 3);
+    u32 signs[2][4];
     if constexpr (SIGN_MAGNITUDE)
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const EightCodes own = b_codes(turn, own_k() ^ i);
+      for (int i = 0; i < 2; ++i) {
+        const EightCodes own(b + (2 * turn + (own_parity() ^ i)) * B_PITCH, word);
 #pragma unroll
         for (int c = 0; c < 4; ++c) signs[i][c] = (own.at[c] >> 8 & 1 | own.at[c] & 1 << 24) * 0xfe ^ 0x01000001;
       }
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
-      const GroupCodes codes = shared.codes[turn % 4][group * PAIRS + own_pair()];
-#pragma unroll
-      for (int r = 0; r < GROUP_ROWS; ++r) sums[group * GROUP_ROWS + r].add(shared, codes.rows[r], turn, signs);
+    for (int pair = 0; pair < ROW_PAIRS; ++pair) {
+      const uint2 codes = shared.codes[stage % 2][2 * turn / PER_WORD % 4][pair * 64 + own_quad()];
+      sums[2 * pair].add(shared, codes.x, turn, signs);
+      sums[2 * pair + 1].add(shared, codes.y, turn, signs);
     }
-    __syncwarp();
-    next.store(shared);
-    if constexpr (!SHARED_TABLE) piece.store(shared, turn + 1);  // The caches have had the whole turn to answer.
+#pragma unroll
+    for (int i = 0; i < PAIRS_A_TURN; ++i)
+      if (first_pair + i < ROW_PAIRS)
+        shared.codes[1 - stage % 2][word][(first_pair + i) * 64 + own_quad()] = fetched[i];
     __syncthreads();
   }
 
-  const u32 column = tile % COLUMN_TILES * 16 + 4 * own_half();
-  out += ((u64(item) * SPLITS + split) * ROWS + row + own_pair()) * COLUMNS + column;
+  const u32 column = tile % COLUMN_TILES * 32, warp_row = row - own_quad() % 8, base = split ? 0 : BASE;
+  out += ((u64(item) * SPLITS + split) * ROWS + warp_row) * COLUMNS + column;
+  StoreScratch& scratch = reinterpret_cast<StoreScratch*>(shared.slices)[threadIdx.x / 32];
 #pragma unroll
   for (int r = 0; r < THREAD_ROWS; ++r)
-    if (row + own_pair() + r * PAIRS < ROWS)
-      sums[r].store(out + u64(r * PAIRS) * COLUMNS, COLUMNS - int(column), split ? 0 : BASE);
+    store_rows<32>(out + u64(64 * r) * COLUMNS, COLUMNS, ROWS - int(warp_row + 64 * r), COLUMNS - int(column), scratch,
+                   [&](int c, int i) { return int(sums[r].at(c / 4 + i) + base); });
 }

@@ -8,12 +8,6 @@
 
 constexpr int CONSUMERS = 256, PRODUCERS = 128;
 
-// The two warp groups start their stages in turn, HANDOVER products apart. In step, they would both pause at once.
-// Long float sums pause seldom, and have no register to spare for it.
-constexpr int HANDOVER = IS_TABLE || PRODUCTS <= 6 ? ceil_div(STEPS * PRODUCTS, 2) : 0;
-DEVICE void take_over() { sync_threads<CONSUMERS>(2 + threadIdx.x / 128); }
-DEVICE void hand_over() { arrive_threads<CONSUMERS>(3 - threadIdx.x / 128); }
-
 // Adds a stage's products to `sums`, or with FRESH puts them there. They may still be under way on return.
 template <bool FRESH>
 DEVICE void multiply(Sum (&sums)[SUMS], const Shared& shared, u32 slot, u32 row, u32 skew) {
@@ -26,18 +20,15 @@ DEVICE void multiply(Sum (&sums)[SUMS], const Shared& shared, u32 slot, u32 row,
       if (reads_again(p)) elements = {shared.stages[slot], step, row, skew};
       u32 a[4];
       elements.term(a, p, shared);
-      if (HANDOVER && !step && !p) take_over();
       wgmma_fence();
       product(sums, a, weights + (step * PRODUCTS + p) * PRODUCT_BYTES / 16, !FRESH || step || p);
       wgmma_commit();
-      if (step * PRODUCTS + p + 1 == HANDOVER) hand_over();
       wgmma_wait<1>();  // It frees the registers of earlier terms.
     }
   }
 }
 
 DEVICE void consume(Shared& shared, const Element* x, const u32* start, Sum* out, const Batch& batch) {
-  if (HANDOVER && threadIdx.x >= 128) hand_over();
   u32 turn = 0;
   for (u32 index = blockIdx.x; index < TILES * batch.count; index += gridDim.x) {
     const u32 skew = SKEWED ? u64(Tile(index, start).image(x, batch)) % 16 : 0;
@@ -66,7 +57,6 @@ DEVICE void consume(Shared& shared, const Element* x, const u32* start, Sum* out
     }
     store(out, Tile(index, start), sums, shared);
   }
-  if (HANDOVER && threadIdx.x < 128) take_over();
 }
 
 DEVICE void produce(Shared& shared, const Element* x, const u8* weights, const u32* start, const Batch& batch) {
