@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import subjaxprs
 
 from jaxdsp import Truncated
 from support import assert_close
@@ -36,7 +37,12 @@ def normal(*shapes):
 
 def products_in(model, x):
     """How many approximate products a call makes."""
-    return len(re.findall(r"name=_apply", str(jax.make_jaxpr(lambda x: model(x))(x))))
+
+    def count(jaxpr):
+        own = sum(equation.params.get("name") == "_apply" for equation in jaxpr.eqns)
+        return own + sum(map(count, subjaxprs(jaxpr)))
+
+    return count(jax.make_jaxpr(lambda x: model(x))(x).jaxpr)
 
 
 def test_linear_passes_activations_first_and_has_the_exact_gradient():

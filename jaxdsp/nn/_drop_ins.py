@@ -4,6 +4,7 @@ Each is an object that compares by value, so that rebuilding a model does not co
 """
 
 import dataclasses
+import functools
 import math
 import string
 from collections.abc import Callable, Sequence
@@ -36,6 +37,7 @@ class DropIn:
     def _options(self, precision: lax.PrecisionLike) -> dict[str, Any]:
         return {"scales": self.scales, "precision": precision or "highest", "implementation": self.implementation}
 
+    @functools.partial(jax.jit, static_argnums=(0, 1, 4))
     def _contract(self, subscripts: str, a: jax.Array, b: jax.Array, precision: lax.PrecisionLike) -> jax.Array:
         """An einsum as one matmul. Unlike `jnp.einsum`, it never swaps the operands."""
         inputs, output, _ = opt_einsum.parser.parse_einsum_input((subscripts, a, b))
@@ -79,6 +81,21 @@ class Einsum(DropIn):
         return _deliver(self._contract(subscripts, a, b, precision), a, b, preferred_element_type, out_sharding)
 
 
+@functools.lru_cache(maxsize=1024)
+def _subscripts(lhs: tuple[int, ...], rhs: tuple[int, ...], axes: tuple[tuple[int, ...], ...]) -> str:
+    """The einsum that `dot_general` is, for operands of these shapes."""
+    left_summed, right_summed, left_batch, right_batch = axes
+    check = functools.partial(
+        lax.dot_general, dimension_numbers=((left_summed, right_summed), (left_batch, right_batch))
+    )
+    jax.eval_shape(check, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (lhs, rhs)))
+    left, right = string.ascii_lowercase[: len(lhs)], list(string.ascii_uppercase[: len(rhs)])
+    for i, j in zip(left_summed + left_batch, right_summed + right_batch, strict=True):
+        right[j] = left[i]
+    output = [left[i] for i in left_batch] + [c for c in left if c not in right] + [c for c in right if c not in left]
+    return f"{left},{''.join(right)}->{''.join(output)}"
+
+
 class DotGeneral(DropIn):
     def __call__(
         self,
@@ -90,16 +107,8 @@ class DotGeneral(DropIn):
         *,
         out_sharding: Any = None,
     ) -> jax.Array:
-        plain = (jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs))
-        jax.eval_shape(lambda a, b: lax.dot_general(a, b, dimension_numbers), *plain)  # lax checks the axes.
-        (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
-        left, right = string.ascii_lowercase[: lhs.ndim], list(string.ascii_uppercase[: rhs.ndim])
-        for i, j in zip((*left_summed, *left_batch), (*right_summed, *right_batch), strict=True):
-            right[j] = left[i]
-        output = (
-            [left[i] for i in left_batch] + [c for c in left if c not in right] + [c for c in right if c not in left]
-        )
-        y = self._contract(f"{left},{''.join(right)}->{''.join(output)}", lhs, rhs, precision)
+        axes = tuple(tuple(side) for pair in dimension_numbers for side in pair)
+        y = self._contract(_subscripts(lhs.shape, rhs.shape, axes), lhs, rhs, precision)
         return _deliver(y, lhs, rhs, preferred_element_type, out_sharding)
 
 
