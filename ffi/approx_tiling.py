@@ -26,13 +26,17 @@ class Problem:
         return ceil_div(self.taps * self.channels, 16)
 
     @property
+    def weight_bytes(self) -> int:
+        return self.element_bytes if self.codes else 4
+
+    @property
     def skewed(self) -> bool:
         return not self.convolution and self.channels * self.element_bytes % 16 != 0
 
     @property
     def bytes(self) -> int:
         """Of the operands and the result, roughly."""
-        operands = self.channels * (self.rows + self.taps * self.columns) * (self.element_bytes if self.codes else 4)
+        operands = self.channels * (self.rows + self.taps * self.columns) * self.weight_bytes
         return self.groups * (operands + 4 * self.rows * self.columns)
 
 
@@ -79,11 +83,8 @@ class Tiling:
         p, rows = self.problem, 128 * self.row_tiles
         row_bytes = self.steps * 16 * p.element_bytes
         x = rows * (row_bytes + 16) if p.skewed else (rows + 1) * row_bytes
-        return (
-            self.steps * self.step_bytes
-            + self.raw * 16 * self.steps * (self.columns * (p.element_bytes if p.codes else 4) + 32)
-            + 128 * ceil_div(x + 32, 128)
-        )
+        raw = 16 * (self.columns * p.weight_bytes + 32) if self.raw else 0
+        return self.steps * (self.step_bytes + raw) + 128 * ceil_div(x + 32, 128)
 
     @property
     def _other_bytes(self) -> int:

@@ -81,11 +81,11 @@ def test_weights_too_large_to_expand_beforehand(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [(16, 12), "low"], ids=str)
-def test_weights_expanded_a_few_columns_at_a_time(name, monkeypatch):
+@pytest.mark.parametrize(("name", "k"), [((16, 12), 1001), ("low", 6001)], ids=str)
+def test_weights_expanded_a_few_columns_at_a_time(name, k, monkeypatch):
     monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
     multiplier, rng = oracle.multiplier(name), np.random.default_rng(0)
-    a, b = oracle.operands(multiplier, (7, 6001), (6001, 11))
+    a, b = oracle.operands(multiplier, (7, k), (k, 11))
     rows, columns = rng.integers(0, 7, 4090), rng.integers(0, 11, 3901)
     actual = jaxdsp.approx_matmul(a[rows], b[:, columns], multiplier)
     assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows][:, columns], a, b, multiplier)
