@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,26 @@ def cost_ratio(row: Row, rows: Sequence[Row]) -> float | None:
     return mine / theirs
 
 
+def summary(rows: Sequence[Row]) -> str:
+    """The sweep's two figures: the speed over XLA of large products, and the rows on which the default loses."""
+    products = [r for r in rows if re.match("(corr|beam|xnor|sign|trunc|table)-(?!.*(conv|grad|layer))", r["name"])]
+    gains = [xla / r["ms"] for r in products if (xla := r["others"].get("xla", 0)) > 0.2]
+    losses = [
+        f"`{r['name']}` ({number(r['ms'])} against {number(ms)} for `{name}`)"
+        for r in rows
+        for name, ms in r["others"].items()
+        if name in ("xla", "mma", "cuda_simt") and r["ms"] > max(1.1 * ms, ms + 0.005)
+        if not (name == "xla" and r["shape"].endswith("in bfloat16"))  # That XLA emulates no multiplier.
+    ]
+    return (
+        f"- Over the {len(gains)} correlations, int8 beam powers and matrix products where XLA takes over 0.2 ms, "
+        f"the default's geometric mean is {statistics.geometric_mean(gains):.1f} times XLA's speed. "
+        f"The least is {min(gains):.2f} times.\n"
+        f"- Rows on which the default is more than 10% and 5 microseconds slower than XLA or another CUDA kernel: "
+        f"{', '.join(losses) or 'none'}."
+    )
+
+
 def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
     main = [row for row in gpu["rows"] if row["headline"]]
     return {
@@ -62,13 +83,16 @@ def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
                 for r in main
             ),
         ),
+        "summary": summary(gpu["rows"]),
         "sweep": table(
-            "Row | Shape | jaxdsp | XLA | Share of floor | Cost against its neighbour",
+            "Row | Shape | jaxdsp | XLA | `mma.sync` only | Eager | First call, s | Share of floor | Ragged cost",
             (
-                [r["name"], r["shape"], r["ms"], r["others"].get("xla"), f"{r['share_of_floor']:.0%}", ratio]
+                [
+                    *(r["name"], r["shape"], r["ms"], *map(r["others"].get, ("xla", "mma", "eager"))),
+                    *(f"{r['first_call_s']:.1f}", f"{r['share_of_floor']:.0%}", cost_ratio(r, gpu["rows"])),
+                ]
                 for r in gpu["rows"]
                 if not r["headline"]
-                for ratio in [cost_ratio(r, gpu["rows"])]
             ),
         ),
         "cpu": table(
