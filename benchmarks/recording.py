@@ -82,7 +82,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recording", description=__doc__)
-    parser.add_argument("blocks", nargs="*", type=int, default=[32, 16, 160], help="lengths, in blocks of 64 MiB")
+    parser.add_argument("blocks", nargs="*", type=int, default=[32, 20, 200], help="lengths, in blocks of 64 MiB")
     parser.add_argument("-o", "--output", type=Path, default=Path("out/recording.json"))
     arguments = parser.parse_args()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)

@@ -40,7 +40,9 @@ def cost_ratio(row: Row, rows: Sequence[Row]) -> float | None:
 
 def summary(rows: Sequence[Row]) -> str:
     """The sweep's two figures: the speed over XLA of large products, and the rows on which the default loses."""
-    products = [r for r in rows if re.match("(corr|beam|xnor|sign|trunc|table)-(?!.*(conv|grad|layer))", r["name"])]
+    products = [
+        r for r in rows if re.match("(corr|beam|xnor|sign|trunc|table)-(?!.*(conv|grad|layer|step))", r["name"])
+    ]
     gains = [xla / r["ms"] for r in products if (xla := r["others"].get("xla", 0)) > 0.2]
     losses = [
         f"`{r['name']}` ({number(r['ms'])} against {number(ms)} for `{name}`)"
@@ -51,14 +53,14 @@ def summary(rows: Sequence[Row]) -> str:
     ]
     return (
         f"- Over the {len(gains)} correlations, int8 beam powers and matrix products where XLA takes over 0.2 ms, "
-        f"the default's geometric mean is {statistics.geometric_mean(gains):.1f} times XLA's speed. "
+        f"the default's\n  geometric mean is {statistics.geometric_mean(gains):.1f} times XLA's speed. "
         f"The least is {min(gains):.2f} times.\n"
-        f"- Rows on which the default is more than 10% and 5 microseconds slower than XLA or another CUDA kernel: "
+        f"- Rows on which the default is more than 10% and 5 microseconds slower than XLA or another CUDA kernel:\n  "
         f"{', '.join(losses) or 'none'}."
     )
 
 
-def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
+def sections(gpu: dict[str, Any], cpu: dict[str, Any], recording: dict[str, Any]) -> dict[str, str]:
     main = [row for row in gpu["rows"] if row["headline"]]
     return {
         "machine": "Measured on {date} on an {device}, with JAX {jax} and NVRTC {nvrtc}.".format(**gpu),
@@ -78,7 +80,7 @@ def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
             (
                 [
                     *(r["name"], r["ms"], *map(r["others"].get, ("eager", "mma", "cuda_simt", "pallas"))),
-                    *(r.get("first_call_s"), round(r["scratch_bytes"] / 2**20) if "scratch_bytes" in r else None),
+                    *(r["first_call_s"], round(r["scratch_bytes"] / 2**20)),
                 ]
                 for r in main
             ),
@@ -89,15 +91,26 @@ def sections(gpu: dict[str, Any], cpu: dict[str, Any]) -> dict[str, str]:
             (
                 [
                     *(r["name"], r["shape"], r["ms"], *map(r["others"].get, ("xla", "mma", "eager"))),
-                    *(f"{r['first_call_s']:.1f}", f"{r['share_of_floor']:.0%}", cost_ratio(r, gpu["rows"])),
+                    *(r["first_call_s"], f"{r['share_of_floor']:.0%}", cost_ratio(r, gpu["rows"])),
                 ]
                 for r in gpu["rows"]
                 if not r["headline"]
             ),
         ),
+        "recording": table(
+            "Recording, GB | GB/s | Of `jax.device_put` | Of a pinned copy | Host peak, GB | Device peak, GB",
+            (
+                [
+                    *(r["bytes"] / 1e9, r["gb_per_s"]),
+                    *(f"{r['gb_per_s'] / recording[f'{way}_gb_per_s']:.0%}" for way in ("device_put", "pinned")),
+                    *(r["peak_host_bytes"] / 1e9, r["peak_device_bytes"] / 1e9),
+                ]
+                for r in sorted(recording["runs"], key=lambda r: r["bytes"])
+            ),
+        ),
         "cpu": table(
-            "Row | Share of the work | jaxdsp | NumPy",
-            ([r["name"], f"1/{r['shrink']}", r["ms"], r["others"].get("numpy")] for r in cpu["rows"]),
+            "Row | Share of the work | jaxdsp | Eager | NumPy",
+            ([r["name"], f"1/{r['shrink']}", r["ms"], *map(r["others"].get, ("eager", "numpy"))] for r in cpu["rows"]),
         ),
     }
 
@@ -121,9 +134,9 @@ def draw(gpu: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    gpu, cpu = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("gpu", "cpu"))
+    gpu, cpu, recording = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("gpu", "cpu", "recording"))
     text = PAGE.read_text()
-    for name, body in sections(gpu, cpu).items():
+    for name, body in sections(gpu, cpu, recording).items():
         text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", body + "\n", text, count=1)
     PAGE.write_text(text)
     draw(gpu)

@@ -110,7 +110,7 @@ WORKLOADS = [
     row("trunc-16-12", LONG, required=1.1, goal=0.50, quoted={"original": 35.9}),
     row("trunc-30-1", EXACT, required=0.35, goal=0.20, quoted={"original": 27.8, "cuBLAS float32": 0.32}),
     row("table-low", LOW_RANK, required=0.40, goal=0.10),
-    row("table-full", FULL_RANK, required=1.1, goal=0.60, cpu_shrink=256),
+    row("table-full", FULL_RANK, required=1.1, goal=0.60, quoted={"tuned XLA": 19.6}, cpu_shrink=256),
     conv("trunc-conv", 128, 32, 64),
     other("trunc-8-4-ragged", SHORT, RAGGED, "trunc-8-4"),
     other("trunc-16-12-ragged", LONG, RAGGED, "trunc-16-12"),

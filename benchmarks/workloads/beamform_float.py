@@ -108,8 +108,19 @@ headline = functools.partial(flag, headline=True, implementations=("mma", "cuda_
 
 WORKLOADS = [
     headline("flag-25x14", 38, 7, channels=25, required=0.016, goal=0.009, quoted={"original": 0.108}),
-    headline("flag-500x14", 38, 7, channels=500, required=0.28, goal=0.17, quoted={"original": 1.95}, cpu_shrink=4),
-    headline("flag-25x280", 38, 140, channels=25, required=0.19, goal=0.11, quoted={"original": 0.564}),
+    headline(
+        "flag-500x14",
+        38,
+        7,
+        channels=500,
+        required=0.28,
+        goal=0.17,
+        quoted={"original": 1.95, "tuned XLA": 0.69},
+        cpu_shrink=4,
+    ),
+    headline(
+        "flag-25x280", 38, 140, channels=25, required=0.19, goal=0.11, quoted={"original": 0.564, "tuned XLA": 0.39}
+    ),
     flag("flag-25x14-ragged", 37, 7, channels=23, samples=3977, integrate=41, neighbour="flag-25x14"),
     flag("flag-500x18-ragged", 41, 9, channels=499, samples=3978, integrate=39, neighbour="flag-500x14"),
     flag("flag-25x278-ragged", 37, 139, channels=25, samples=3977, integrate=41, neighbour="flag-25x280"),

@@ -172,7 +172,7 @@ WORKLOADS = [
         quoted={"original": 18.4, "ccglib": 1.27},
         cpu_shrink=64,
     ),
-    signs("sign-8192", 8192, 8192, 8192, required=0.30, goal=0.20),
+    signs("sign-8192", 8192, 8192, 8192, required=0.30, goal=0.20, quoted={"cuBLAS bfloat16": 1.25}),
     *([perceptron(8192, 4096, 3)] if importlib.util.find_spec("flax") else []),
     conv("frozen-conv", 64, (56, 56), 256, frozen=True, implementations=("cuda_simt", "pallas")),
     xnor("xnor-15-ragged", 15, 8161, 8191, neighbour="xnor-16", **SWEEP),
