@@ -9,7 +9,6 @@ import functools
 import json
 import platform
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +27,6 @@ def size(arrays: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-@functools.cache
-def jitted(workload: Workload, name: str | None) -> Any:
-    return jax.jit(workload.xla if name == "xla" else functools.partial(workload.function, implementation=name))  # type: ignore[arg-type]
-
-
-@contextlib.contextmanager
-def contender(workload: Workload, name: str | None) -> Iterator[Any]:
-    """The workload under `jit`, in plain XLA, on an implementation, or with None by default."""
-    if name != "mma":
-        yield jitted(workload, name)
-        return
-    with jaxdsp.compile_for(dataclasses.replace(ffi.usable_gpu(), wgmma=False)):
-        yield jitted(workload, "cuda")
-
-
 def rivals(workload: Workload, peers: list[str]) -> list[str]:
     """Those of `peers` that run this workload under `jit` here."""
     own = workload.implementations if jax.default_backend() == "gpu" else ()
@@ -51,8 +35,15 @@ def rivals(workload: Workload, peers: list[str]) -> list[str]:
 
 
 def time_contender(workload: Workload, name: str | None, operands: Any) -> dict[str, float]:
-    operands = tuple(workload.xla_operands(*operands)) if name == "xla" else operands
-    with contender(workload, name) as function:
+    """Times the workload under `jit`: in plain XLA, on an implementation, or with None by default."""
+    function: Any = functools.partial(workload.function, implementation="cuda" if name == "mma" else name)
+    if name == "xla":
+        function, operands = workload.xla, tuple(workload.xla_operands(*operands))
+    function = jax.jit(function)
+    context: Any = contextlib.nullcontext()
+    if name == "mma":
+        context = jaxdsp.compile_for(dataclasses.replace(ffi.usable_gpu(), wgmma=False))
+    with context:
         start = time.perf_counter()
         moved = size(operands) + size(jax.block_until_ready(function(*operands)))
         first_call = time.perf_counter() - start

@@ -22,6 +22,7 @@ __all__ = [
     "load_launcher",
     "may_be_partitioned",
     "nvrtc_version",
+    "scratch_room",
     "usable_gpu",
 ]
 
@@ -36,3 +37,8 @@ def usable_gpu() -> Gpu:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def scratch_room(array_bytes: int) -> int:
+    """The bytes that a call's intermediate arrays may take, beside arrays of its own of `array_bytes`."""
+    return max(2**26, array_bytes // 4)

@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from . import Gpu, Kernel, TensorMap, Unsupported, ceil_div, launch
+from . import Gpu, Kernel, TensorMap, Unsupported, ceil_div, launch, scratch_room
 from .beam_problem import Problem
 
 _MOST_REGISTERS = 250
@@ -185,8 +185,9 @@ def _choose_rounds(tiling: Tiling, gpu: Gpu, items: int) -> Tiling:
 def _worth_preparing(problem: Problem, items: int) -> bool:
     """Whether `_deep_operands` takes little time and memory beside the product."""
     copied = problem.beams * problem.weight_pols if problem.antennas % 8 else 0
-    room = max(2**25 // (items * problem.antennas), problem.samples * problem.voltage_pols // 4)
-    return problem.samples >= 128 and copied <= room
+    row_bytes = 2 * items * problem.antennas
+    room = scratch_room(row_bytes * problem.samples * problem.voltage_pols)
+    return problem.samples >= 128 and row_bytes * copied <= room
 
 
 def _deep_operands(tiling: Tiling, weights: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 from jax.lax import Precision
 
-from . import Gpu, Kernel, Unsupported, ceil_div, launch
+from . import Gpu, Kernel, Unsupported, ceil_div, launch, scratch_room
 from .beam_problem import Problem
 from .complex_product import Product
 
@@ -51,7 +51,7 @@ def beamform(
 ) -> jax.Array:
     """One item's beam voltages, power or coherency."""
     problem = Problem.of(voltages, weights, detector, integrate, average)
-    room = max(64 << 20, items * (voltages.nbytes + weights.nbytes) // 4)
+    room = scratch_room(items * (voltages.nbytes + weights.nbytes))
     swapped = Problem.of(weights, voltages, detector, 1, False)
     if problem.samples > min(_FEW_SAMPLES, problem.beams // 2) or items * _bytes(swapped.result()) > room:
         return _run(gpu, items, problem, voltages, weights, precision, room)

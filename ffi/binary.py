@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from . import Gpu, Kernel, TensorMap, binary_mma, ceil_div, launch
+from . import Gpu, Kernel, TensorMap, binary_mma, ceil_div, launch, scratch_room
 from .binary_problem import Product, kernel_operands
 
 
@@ -49,7 +49,7 @@ def _suits_wgmma(gpu: Gpu, items: int, product: Product) -> bool:
         words > 16
         and 4 * items * tiles >= 3 * gpu.multiprocessors
         and 2 * rows * columns > tiles * 128 * 256
-        and copies < max(2**26, own // 4)
+        and copies < scratch_room(own)
     )
 
 

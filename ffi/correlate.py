@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from . import Gpu, Kernel, ceil_div, launch
+from . import Gpu, Kernel, ceil_div, launch, scratch_room
 
 _PANEL_SAMPLES = 64  # A panel holds this many samples of each input: a row of 128 bytes.
 _MAX_SPAN = 65_535  # The most samples whose sums fit int32.
@@ -144,7 +144,7 @@ def _tiling(kernel: Kernel, items: int, samples: int, inputs: int, width: int, s
         return ceil_div(items * tiles * parts, slots) * (span(parts) + overhead) + adding
 
     fewest = 1 if samples <= _MAX_SPAN else ceil_div(samples, _MAX_SPAN // _PANEL_SAMPLES * _PANEL_SAMPLES)
-    spare = max(2**26, items * samples * inputs // 2) // (8 * items * inputs**2)  # What the partial sums may take.
+    spare = scratch_room(2 * items * samples * inputs) // (8 * items * inputs**2)  # What the partial sums may take.
     length = span(min(range(fewest, max(fewest, min(spare, fewest + slots)) + 1), key=cost))
     parts = ceil_div(samples, length)
     constants = {"SAMPLES": samples, "INPUTS": inputs, "WIDTH": width, "SPAN": length, **kernel.constants}

@@ -228,7 +228,7 @@ MATMUL = Operation(
     "approx_matmul",
     {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas},
     prefer=_prefer_matmul,
-    merge_rows=True,
+    merge_rows=1,
 )
 
 # Items are (image, height, width, channel) and (height, width, channel // groups, feature).
@@ -241,5 +241,5 @@ CONV = Operation(
         "pallas": _by_patches(_pallas),
     },
     prefer=_prefer_conv,
-    merge_rows=True,
+    merge_rows=1,
 )

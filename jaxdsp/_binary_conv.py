@@ -281,5 +281,5 @@ CONV = Operation(
         "pallas": _pallas,
     },
     prefer=_prefer,
-    merge_rows=True,
+    merge_rows=1,
 )

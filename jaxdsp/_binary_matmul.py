@@ -140,5 +140,5 @@ MATMUL = Operation(
         "cuda_simt": functools.partial(_cuda, kernels.simt),
         "pallas": _pallas,
     },
-    merge_rows=True,
+    merge_rows=1,
 )

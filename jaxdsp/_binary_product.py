@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _checks as checks
+from ._batch import with_rank
 from ._operation import Site
 from ._signs import Surrogate, is_plus, pack_bits, sign, sign_with_slopes, slopes_at, unpack_signs
 from ._tiles import in_chunks
@@ -78,7 +79,7 @@ def result_dtype(a: jax.Array, *thresholds: jax.Array) -> DTypeLike:
 def finish(sums: jax.Array, a: jax.Array, *thresholds: jax.Array) -> jax.Array:
     """Integer sums as the result of an operation whose first operand is `a`."""
     if thresholds:
-        return pack_bits(sums >= lax.expand_dims(thresholds[0], range(sums.ndim - 1)))
+        return pack_bits(sums >= with_rank(thresholds[0], sums.ndim))
     return sums.astype(result_dtype(a))
 
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from . import ffi
-from ._batch import align, batch_shape, batch_spec, in_groups, map_items, mesh_of, sum_to
+from ._batch import align, batch_shape, batch_spec, in_groups, map_items, mesh_of, sum_to, with_rank
 
 Implementation = Literal["reference", "cuda", "cuda_simt", "pallas"]
 FASTEST_FIRST = ("cuda", "cuda_simt", "reference")
@@ -61,9 +61,8 @@ class Operation:
         implementations: Functions `(site, *operands, **params)` of one item. "reference" defines the results and the
             derivatives. The others raise `ffi.Unsupported` for a call that they do not serve.
         prefer: `(site, *operands, **params)` to the names that the default tries in turn on a GPU.
-        merge_rows: The first axes of the first operand and of the results are rows that do not affect each other, so a
-            batch that shares the other operands can run as one tall item. A number says that so many of the first
-            operands have these rows.
+        merge_rows: How many of the first operands have, like the results, a first axis of rows that do not affect each
+            other. A batch that shares the other operands can then run as one tall item.
         cpu_groups: `(*operands)` to whether a CPU copies a few items at a time out of a batch, to stay in its cache.
         pullback: Implementations of the reverse derivative that beat the reference's. Each is a function
             `(site, *operands, *cotangents, wrt, **params)` that returns the cotangents of the operands numbered `wrt`.
@@ -75,7 +74,7 @@ class Operation:
         implementations: Mapping[str, ItemFunction],
         *,
         prefer: Callable[..., Sequence[str]] = lambda *args, **params: FASTEST_FIRST,
-        merge_rows: int = False,
+        merge_rows: int = 0,
         cpu_groups: Callable[..., bool] = lambda *operands: True,
         pullback: Mapping[str, ItemFunction] | None = None,
     ) -> None:
@@ -98,7 +97,7 @@ class Operation:
             names = ", ".join(map(repr, self.implementations))
             raise ValueError(f"implementation is {implementation!r}, but {self.name} needs None or one of {names}")
         rank = max(operand.ndim - own for operand, own in zip(operands, ranks, strict=True))
-        padded = [jax.lax.expand_dims(x, range(rank + own - x.ndim)) for x, own in zip(operands, ranks, strict=True)]
+        padded = [with_rank(x, rank + own) for x, own in zip(operands, ranks, strict=True)]
         results = self._bind(padded, rank=rank, implementation=implementation, params=tuple(sorted(params.items())))
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from .. import _convolution as convolution
+from .._batch import with_rank
 from .._binary_conv import binary_conv, check_pad_value, xnor_conv
 from .._binary_matmul import binary_matmul, xnor_matmul
 from .._operation import Implementation
@@ -77,7 +78,7 @@ class BinaryLayer(nnx.Module):
         y = sums.astype(self.preferred_element_type or dtype)
         for combine, parameter in ((jnp.multiply, self.scale), (jnp.add, self.bias)):
             if parameter is not None:
-                y = combine(y, lax.expand_dims(parameter[...].astype(y.dtype), range(y.ndim - 1)))
+                y = combine(y, with_rank(parameter[...].astype(y.dtype), y.ndim))
         return y if out_sharding is None else jax.reshard(y, out_sharding)
 
     def sums(self, inputs: jax.Array, kernel: jax.Array) -> jax.Array:

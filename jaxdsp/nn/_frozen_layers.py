@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from .._batch import with_rank
 from .._signs import pack_bits, pack_signs, signed_numbers, unpack_signs
 from ._binary_layers import BinaryLayer, Flatten, MaxPool
 
@@ -70,7 +71,7 @@ class PackedMaxPool(nnx.Module):
         self.pool, self.falling = pool, Frozen(pack_bits(falling))
 
     def __call__(self, words: jax.Array) -> jax.Array:
-        falling, pool = lax.expand_dims(self.falling[...], range(words.ndim - 1)), self.pool
+        falling, pool = with_rank(self.falling[...], words.ndim), self.pool
         pooled = nnx.pool(words ^ falling, np.uint32(0), lax.bitwise_or, pool.window_shape, pool.strides, pool.padding)
         return pooled ^ falling
 
