@@ -6,6 +6,7 @@ Most numbers of channels with small factors take two kernels, which share the FF
 import dataclasses
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +41,20 @@ class _Call:
     points: int
     real: bool
     delayed: bool
+    masked: bool
     quantized: bool
     dithered: bool
+
+    @classmethod
+    def of(cls, gpu: Gpu, items: int, samples: jax.Array, taps: jax.Array, valid: jax.Array, **flags: bool) -> "_Call":
+        if samples.dtype.name not in SAMPLE_TYPES or taps.dtype != jnp.float32:
+            raise Unsupported("it works in single precision")
+        if len(taps) > MAX_TAPS:
+            raise Unsupported(f"it takes at most {MAX_TAPS} taps, not {len(taps)}")
+        if max(valid.size, taps.size) >= 2**31:
+            raise Unsupported("it takes fewer than 2^31 spectra of all inputs, and fewer than 2^31 weights")
+        spectra, inputs = valid.shape
+        return cls(gpu, items, len(taps), spectra, inputs, taps.shape[1] // (2 if flags["real"] else 1), **flags)
 
     @property
     def rows(self) -> int:
@@ -58,6 +71,7 @@ class _Call:
             "POINTS": self.points,
             "REAL": self.real,
             "BY_INPUT": self.delayed,
+            "MASKED": self.masked,
             "QUANTIZE": self.quantized,
             "DITHER": self.dithered,
         }
@@ -102,12 +116,8 @@ def channelize(
     gains: jax.Array,
     valid: jax.Array,
     seeds: jax.Array,
-    *,
-    real: bool,
-    delayed: bool,
-    quantized: bool,
-    dithered: bool,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+    **flags: bool,
+) -> Any:
     """Voltages `(channel, spectrum, input[,2])` and, if they are quantised, clip counts `(spectrum, input)`.
 
     Args:
@@ -116,38 +126,55 @@ def channelize(
         offsets: `(input,)`, the sample at which each input's first frame starts.
         gains: `(input or 1, channel or 1)`.
         valid, seeds: `(spectrum, input)`.
+        flags: `real` and `quantized`. Also `delayed`, `masked` and `dithered`, without which `offsets`, `valid` and
+            `seeds` go unread.
     """
-    if samples.dtype.name not in SAMPLE_TYPES or taps.dtype != jnp.float32 or gains.dtype != jnp.complex64:
-        raise Unsupported("it works in single precision")
-    if len(taps) > MAX_TAPS:
-        raise Unsupported(f"it takes at most {MAX_TAPS} taps, not {len(taps)}")
-    (spectra, inputs), points = valid.shape, taps.shape[1] // (2 if real else 1)
-    rows = spectra * inputs
-    if max(rows, taps.size) >= 2**31:
-        raise Unsupported("it takes fewer than 2^31 spectra of all inputs, and fewer than 2^31 weights")
-    call = _Call(gpu, items, len(taps), spectra, inputs, points, real, delayed, quantized, dithered)
-    streams, layout = _streams(tail, samples, taps, real, delayed)
+    call = _Call.of(gpu, items, samples, taps, valid, **flags)
+    spectra, inputs, points, quantized = call.spectra, call.inputs, call.points, call.quantized
+    streams, layout = _streams(call, tail, samples, offsets, taps.shape[1])
     if split := _split(call):
         gains = gains.T
         first, second = _fold(call, split, layout), _transform(call, split, _gain_strides(gains, "CHANNEL", "INPUT"))
     else:
         first, second = _filter(call, layout), _finish(call, _gain_strides(gains, "INPUT", "CHANNEL"))
-    filtered = launch(gpu, first, (*streams, taps, offsets), jax.ShapeDtypeStruct((rows, points), jnp.complex64))
+    filtered = launch(gpu, first, (*streams, taps), jax.ShapeDtypeStruct((call.rows, points), jnp.complex64))
     results = (
         jax.ShapeDtypeStruct((points, spectra, inputs, *(2,) * quantized), jnp.int8 if quantized else jnp.complex64),
         jax.ShapeDtypeStruct((second.constants["COUNTS"] if quantized else 1, spectra, inputs), jnp.int32),
     )
-    operands = (filtered if split else jnp.fft.fft(filtered), gains, valid, seeds)
+    bins = filtered if split else jnp.fft.fft(filtered)
+    # An array that is there anyway stands in for those that go unread, so that no kernel has to make them.
+    operands = (bins, gains, valid if call.masked else bins, seeds if call.dithered else bins)
     voltages, clipped = launch(gpu, second, operands, results)
     return (voltages, clipped.sum(0, dtype=jnp.int32)) if quantized else voltages
 
 
+def taps_cotangent(
+    gpu: Gpu,
+    items: int,
+    tail: jax.Array,
+    samples: jax.Array,
+    taps: jax.Array,
+    offsets: jax.Array,
+    filtered: jax.Array,
+    **flags: bool,
+) -> jax.Array:
+    """The cotangent of the taps, from that of the filtered frames: complex64 `(spectrum, input, point)`."""
+    call = _Call.of(gpu, items, samples, taps, filtered[..., 0], **flags)
+    streams, layout = _streams(call, tail, samples, offsets, taps.shape[1])
+    kernel = _filter(call, layout, "pfb_taps.cu", resident_taps=8)
+    shape = jax.ShapeDtypeStruct((kernel.constants["PARTS"], call.taps, call.points, 2), jnp.float32)
+    parts = launch(gpu, kernel, (*streams, filtered), shape)
+    return parts.sum(0).reshape(taps.shape) if call.real else parts.sum((0, 3))
+
+
 def _streams(
-    tail: jax.Array, samples: jax.Array, taps: jax.Array, real: bool, delayed: bool
-) -> tuple[tuple[jax.Array, jax.Array], Constants]:
-    """The head and the samples as the FIR reads them, and their layout."""
-    (length, inputs), tail_length, parts = samples.shape[:2], len(tail) - 1, 1 if real else 2
-    head = jnp.concatenate([tail[:-1], samples[: max(FILTER_STEP, len(taps)) * taps.shape[1] if tail_length else 1]])
+    call: _Call, tail: jax.Array, samples: jax.Array, offsets: jax.Array, frame: int
+) -> tuple[tuple[jax.Array, ...], Constants]:
+    """The head, the samples and the offsets as the FIR reads them, and their layout."""
+    length, tail_length, inputs, delayed = len(samples), len(tail) - 1, call.inputs, call.delayed
+    parts = 1 if call.real else 2
+    head = jnp.concatenate([tail[:-1], samples[: max(FILTER_STEP, call.taps) * frame]]) if tail_length else samples
     layout: Constants = {
         "Sample": SAMPLE_TYPES[samples.dtype.name],
         "TAIL": tail_length,
@@ -158,7 +185,7 @@ def _streams(
         "INPUT_STRIDE": parts * (length if delayed else 1),
     }
     # Inputs that are read at different times share no sectors, so each gets its own row first.
-    return (head.swapaxes(0, 1), samples.swapaxes(0, 1)) if delayed else (head, samples), layout
+    return (head.swapaxes(0, 1), samples.swapaxes(0, 1), offsets) if delayed else (head, samples, samples), layout
 
 
 def _gain_strides(gains: jax.Array, outer: str, inner: str) -> Constants:
@@ -223,7 +250,8 @@ def _transform(call: _Call, split: _Split, gains: Constants) -> Kernel:
     return Kernel("pfb_transform.cu", call.constants | gains | plan, blocks, threads, split.shared_bytes)
 
 
-def _filter(call: _Call, layout: Constants) -> Kernel:
+def _filter(call: _Call, layout: Constants, file: str = "pfb_filter.cu", resident_taps: int = 16) -> Kernel:
+    """Up to `resident_taps`, the registers suffice for two blocks at once."""
     tiles = ceil_div(call.inputs, 1 if call.delayed else FILTER_LANES)
     lanes = ceil_div(call.inputs, tiles)
     columns = FILTER_THREADS // lanes // 8 * 8
@@ -234,10 +262,11 @@ def _filter(call: _Call, layout: Constants) -> Kernel:
         "COLUMNS": columns,
         "STEP": FILTER_STEP,
         "RUN": run,
-        "RESIDENT": 2 if call.taps <= 16 else 1,
+        "PARTS": tiles * ceil_div(call.spectra, run),
+        "RESIDENT": 2 if call.taps <= resident_taps else 1,
     }
     blocks = tiles * ceil_div(ceil_div(call.spectra, run) * call.points, columns)
-    return Kernel("pfb_filter.cu", call.constants | layout | plan, blocks, threads=lanes * columns)
+    return Kernel(file, call.constants | layout | plan, blocks, threads=lanes * columns)
 
 
 def _finish(call: _Call, gains: Constants) -> Kernel:

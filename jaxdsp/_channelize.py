@@ -14,6 +14,7 @@ from . import _channelize_corrections as corrections
 from . import _channelize_reference as reference
 from . import _channelize_state as carried
 from . import _checks
+from ._channelize_gradient import pullback
 from ._channelize_state import ChannelizerState
 from ._operation import Implementation, Operation, Site
 from .ffi import channelize as kernels
@@ -160,6 +161,7 @@ def _channelize(
         implementation=implementation,
         real=real,
         delayed=max_delay > 0,
+        masked=max_delay > 0 or delays is not None or mask is not None,
         quantized=quantized,
         dithered=dither is not None,
     )
@@ -192,4 +194,4 @@ def _cuda(site: Site, *operands: jax.Array, **params: Any) -> Any:
     return kernels.channelize(site.gpu, site.items, *operands, **params)
 
 
-_filter_bank = Operation("channelize", {"reference": reference.channelize, "cuda": _cuda})
+_filter_bank = Operation("channelize", {"reference": reference.channelize, "cuda": _cuda}, pullback={"cuda": pullback})

@@ -1,5 +1,7 @@
 """The filter bank's definition, for one item. `ffi.channelize` describes the operands."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,22 +10,11 @@ from ._operation import Site
 from ._quantize import quantize
 
 
-def channelize(
-    site: Site,
-    tail: jax.Array,
-    samples: jax.Array,
-    taps: jax.Array,
-    offsets: jax.Array,
-    gains: jax.Array,
-    valid: jax.Array,
-    seeds: jax.Array,
-    *,
-    real: bool,
-    delayed: bool,
-    quantized: bool,
-    dithered: bool,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
-    (spectra, inputs), (count, frame) = valid.shape, taps.shape
+def fir(
+    tail: jax.Array, samples: jax.Array, taps: jax.Array, offsets: jax.Array, *, spectra: int, real: bool, delayed: bool
+) -> jax.Array:
+    """The filtered frames `(input, spectrum, number)`, where a complex sample is two numbers."""
+    inputs, (count, frame) = len(offsets), taps.shape
     length = (spectra + count - 1) * frame
     streams = jnp.concatenate([tail[:-1], samples]).swapaxes(0, 1)
     if not spectra:
@@ -39,8 +30,27 @@ def channelize(
         streams = jnp.stack([streams.real, streams.imag], -1)
     frames = streams.reshape(inputs, spectra + count - 1, frame * streams.shape[-1])
     weights = jnp.repeat(taps, streams.shape[-1], axis=1)
-    filtered = sum(frames[:, i : i + spectra].astype(taps.dtype) * weights[None, None, i] for i in range(count))
-    filtered = jnp.asarray(filtered)
+    products = (frames[:, i : i + spectra].astype(taps.dtype) * weights[None, None, i] for i in range(count))
+    return functools.reduce(jnp.add, products)
+
+
+def channelize(
+    site: Site,
+    tail: jax.Array,
+    samples: jax.Array,
+    taps: jax.Array,
+    offsets: jax.Array,
+    gains: jax.Array,
+    valid: jax.Array,
+    seeds: jax.Array,
+    *,
+    real: bool,
+    delayed: bool,
+    masked: bool,
+    quantized: bool,
+    dithered: bool,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    filtered = fir(tail, samples, taps, offsets, spectra=len(valid), real=real, delayed=delayed)
     if real:
         bins = jnp.fft.rfft(filtered)[..., :-1]
     else:
@@ -49,7 +59,8 @@ def channelize(
     voltages = (bins * gains[:, None]).T
     if dithered:
         voltages += _dither(seeds, len(voltages)).astype(voltages.dtype)
-    voltages = jnp.where(valid[None], voltages, 0)
+    if masked:
+        voltages = jnp.where(valid[None], voltages, 0)
     if not quantized:
         return voltages
     clipped = (abs(voltages.real) >= 127.5) | (abs(voltages.imag) >= 127.5)

@@ -70,6 +70,42 @@ def test_spectra_and_their_requantisation(channelize, rng, frame, count, times, 
     assert (surely <= state.clipped).all() and (state.clipped <= perhaps).all()
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("frame", "count", "times", "paths", "dtype", "real", "max_delay"),
+    [
+        (64, 4, 21, (2, 9), np.float32, True, 0),
+        (33, 11, 10, (1, 3), np.complex64, False, 5),
+        pytest.param(68, 19, 11, (2, 19), np.int8, True, 0, marks=pytest.mark.gpu),
+        pytest.param(600, 3, 9, (1, 5), np.int16, True, 700, marks=pytest.mark.gpu),
+        pytest.param(2048, 16, 5, (2, 1), np.int8, False, 0, marks=pytest.mark.gpu),
+        pytest.param(2, 1, 300, (1, 1), np.float32, True, 0, marks=pytest.mark.gpu),
+    ],
+)
+def test_gradients_across_a_cut(channelize, rng, frame, count, times, paths, dtype, real, max_delay):
+    """Spectra are linear in each operand, so the oracle gives a gradient's sum along any direction."""
+    samples = random_samples(rng, ((times + count - 1) * frame + max_delay + 1, *paths), dtype, real)
+    channels, cut = frame // 2 if real else frame, (count + 1) * frame + max_delay + 1
+    operands = {"taps": rng.standard_normal((count, frame), np.float32), "gains": complex64(rng, channels, *paths)}
+    fixed = {"real": real, "delays": rng.uniform(-max_delay, max_delay, paths), "max_delay": max_delay}
+    (operands if samples.dtype.kind in "fc" else fixed)["samples"] = samples
+    cotangent = complex64(rng, channels, times, *paths)
+
+    def loss(operands):
+        options = operands | fixed
+        stream = options.pop("samples")
+        first, state = channelize(stream[:cut], **options)
+        later, _ = channelize(stream[cut:], state=state, **options)
+        return (jnp.concatenate([first, later], 1) * cotangent).real.sum()
+
+    for name, gradient in jax.jit(jax.grad(loss))(operands).items():
+        for _ in range(3):
+            direction = random_samples(rng, gradient.shape, gradient.dtype, gradient.dtype.kind == "f")
+            terms = spectra(**operands | fixed | {name: direction})[0] * cotangent
+            error = (np.asarray(gradient, complex) * direction).real.sum() - terms.real.sum()
+            assert abs(error) < 2e-6 * np.linalg.norm(terms)
+
+
 def test_however_a_stream_is_cut_its_spectra_are_the_same(channelize, rng):
     samples, taps = random_samples(rng, (1000, 2, 2), np.int8, True), jaxdsp.filter_taps(4, 64)
     options = {"real": True, "delays": rng.uniform(-9, 9, (2, 2)), "dtype": np.int8, "dither": jax.random.key(1)}

@@ -1,8 +1,9 @@
 // What the filter bank does to a row (one spectrum of one input) after its FFT: gains and requantisation.
 //
 // There are ROWS = spectra x INPUTS rows of POINTS channels. The GAINS gains have the strides GAIN_INPUT_STRIDE and
-// GAIN_CHANNEL_STRIDE; valid and seeds hold one value a row. A `Voltage` is float2, or if QUANTIZE u16 with the real
-// part in the low byte. Then `clipped` gets (COUNTS, ROWS) counts, to be summed along the first axis.
+// GAIN_CHANNEL_STRIDE; valid (if MASKED) and seeds (if DITHER) hold one value a row. A `Voltage` is float2, or if
+// QUANTIZE u16 with the real part in the low byte. Then `clipped` gets (COUNTS, ROWS) counts, to be summed along the
+// first axis.
 #pragma once
 #include "pfb_fft.cuh"
 
@@ -43,7 +44,7 @@ struct Row {
   DEVICE Row(const RowOperands& all, int row)
       : gains(all.gains + i64(row % INPUTS) * GAIN_INPUT_STRIDE),
         counts(all.clipped + row),
-        valid(all.valid[row]),
+        valid(!MASKED || all.valid[row]),
         seed(DITHER ? all.seeds[row] : 0) {}
 
   DEVICE void finish(Voltage& result, float2 value, int channel) {

@@ -2,7 +2,8 @@
 //
 // x is TAIL samples followed by `samples`. `head` holds the first ones and enough of the others for any load that
 // starts among them, so the two are never joined in full. Both hold INPUTS streams of `Sample`, with strides given as
-// constants. A point is one complex sample or, if REAL, two real ones that are APART samples apart.
+// constants. The offsets are zero unless BY_INPUT. A point is one complex sample or, if REAL, two real ones that are
+// APART samples apart.
 //
 // A thread owns one point of one input for RUN spectra. Its weights and a sliding window stay in registers, so each
 // sample is loaded and converted once, and the next STEP frames are in flight while it sums.
@@ -40,7 +41,7 @@ struct Cursor {
   int head_frames;  // How many of the frames to come have this point in the tail.
   int frames;       // How many there are.
 
-  // Frames past the end are left as they are. They reach only spectra that are not stored.
+  // Frames past the end are left as they are. They reach only spectra that do not count.
   template <int COUNT, int SIZE>
   DEVICE void next(Point (&points)[SIZE]) {
 #pragma unroll
@@ -65,19 +66,19 @@ struct Cursor {
 // Where a run starts. Those past the last one are empty.
 DEVICE int first_spectrum(i64 run) { return min(run * RUN, i64(SPECTRA)); }
 
-struct Fir {
+// The samples that one point of STEP spectra draws on.
+struct Window {
   Cursor cursor;
-  float2 weights[TAPS], window[TAPS - 1 + STEP];
+  float2 points[TAPS - 1 + STEP];
   Point fresh[STEP] = {};
 
-  // From the kernel's four operands, for the point that starts at sample `phase` of each frame.
-  DEVICE Fir(const Sample* head, const Sample* samples, const float* taps, const int* offsets, const Batch& batch,
-             int item, i64 input, int phase, int spectrum) {
+  // From the kernel's first three operands, for the point that starts at sample `phase` of each frame.
+  DEVICE Window(const Sample* head, const Sample* samples, const int* offsets, const Batch& batch, int item, i64 input,
+                int phase, int spectrum) {
     constexpr i64 NUMBERS = (REAL ? 1 : 2) * INPUTS;
-    const i64 time = i64(spectrum) * FRAME + phase + offsets[batch.item(3, item) * i64(INPUTS) + input];
+    const i64 time = i64(spectrum) * FRAME + phase + (BY_INPUT ? offsets[batch.item(2, item) * INPUTS + input] : 0);
     head += batch.item(0, item) * NUMBERS * HEAD + input * HEAD_INPUT_STRIDE + time * TIME_STRIDE;
     samples += batch.item(1, item) * NUMBERS * LENGTH + input * INPUT_STRIDE + (time - TAIL) * TIME_STRIDE;
-    taps += batch.item(2, item) * i64(TAPS) * FRAME + phase;
     const int head_frames = TAIL ? ceil_div(max(TAIL - time, i64(0)), FRAME) : 0;
     cursor = {head_frames ? head : samples, samples - head, head_frames, min(RUN, SPECTRA - spectrum) + TAPS - 1};
 
@@ -85,27 +86,44 @@ struct Fir {
     cursor.next<TAPS - 1>(oldest);
     cursor.next<STEP>(fresh);
 #pragma unroll
-    for (int i = 0; i < TAPS; ++i) {
-      weights[i] = {__ldg(taps + i * FRAME), __ldg(taps + i * FRAME + REAL * APART)};
-      window[i] = oldest[i].widened();
-    }
+    for (int i = 0; i < TAPS; ++i) points[i] = oldest[i].widened();
   }
 
-  // The point in the next STEP spectra.
-  DEVICE void step(float2 (&sums)[STEP]) {
+  // Moves on by STEP spectra, and calls visit(spectrum, tap, point) for each point that a tap weighs.
+  template <typename Visit>
+  DEVICE void step(Visit visit) {
 #pragma unroll
-    for (int s = 0; s < STEP; ++s) window[TAPS - 1 + s] = fresh[s].widened(), sums[s] = {};
+    for (int s = 0; s < STEP; ++s) points[TAPS - 1 + s] = fresh[s].widened();
     cursor.next<STEP>(fresh);
     cursor.prefetch();
 #pragma unroll
     for (int i = 0; i < TAPS; ++i) {
 #pragma unroll
-      for (int s = 0; s < STEP; ++s) {
-        sums[s].x += weights[i].x * window[s + i].x;
-        sums[s].y += weights[i].y * window[s + i].y;
-      }
+      for (int s = 0; s < STEP; ++s) visit(s, i, points[s + i]);
     }
 #pragma unroll
-    for (int i = 0; i < TAPS - 1; ++i) window[i] = window[i + STEP];
+    for (int i = 0; i < TAPS - 1; ++i) points[i] = points[i + STEP];
+  }
+};
+
+// Part by part.
+DEVICE void add_product(float2& sum, float2 a, float2 b) { sum.x += a.x * b.x, sum.y += a.y * b.y; }
+
+struct Fir {
+  Window window;
+  float2 weights[TAPS];
+
+  // The taps are the kernel's fourth operand.
+  DEVICE Fir(const Sample* head, const Sample* samples, const int* offsets, const float* taps, const Batch& batch,
+             int item, i64 input, int phase, int spectrum)
+      : window(head, samples, offsets, batch, item, input, phase, spectrum) {
+    taps += batch.item(3, item) * i64(TAPS) * FRAME + phase;
+#pragma unroll
+    for (int i = 0; i < TAPS; ++i) weights[i] = {__ldg(taps + i * FRAME), __ldg(taps + i * FRAME + REAL * APART)};
+  }
+
+  // Adds the point in the next STEP spectra to `sums`.
+  DEVICE void step(float2 (&sums)[STEP]) {
+    window.step([&](int s, int i, float2 point) { add_product(sums[s], weights[i], point); });
   }
 };

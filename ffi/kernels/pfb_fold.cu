@@ -32,20 +32,20 @@ DEVICE void store_bins(const float2* column, float2* out) {
 }
 
 extern "C" __global__ __launch_bounds__(HEIGHT * LANES, RESIDENT) void kernel(
-    const Sample* __restrict__ head, const Sample* __restrict__ samples, const float* __restrict__ taps,
-    const int* __restrict__ offsets, float2* __restrict__ out, const __grid_constant__ Batch batch) {
+    const Sample* __restrict__ head, const Sample* __restrict__ samples, const int* __restrict__ offsets,
+    const float* __restrict__ taps, float2* __restrict__ out, const __grid_constant__ Batch batch) {
   extern __shared__ float2 turns[][STEP][HEIGHT][LANES];
   const int item = blockIdx.x / BLOCKS, lane = threadIdx.x % LANES, point = threadIdx.x / LANES;
   const i64 index = i64(blockIdx.x % BLOCKS) * LANES + lane, column = index % COLUMNS;
   const int input = BY_INPUT ? column / WIDTH : column % INPUTS, place = BY_INPUT ? column % WIDTH : column / INPUTS;
   const int spectrum = first_spectrum(index / COLUMNS), own = point % STEP;
-  Fir fir(head, samples, taps, offsets, batch, item, input, point * (FRAME / HEIGHT) + place, spectrum);
+  Fir fir(head, samples, offsets, taps, batch, item, input, point * (FRAME / HEIGHT) + place, spectrum);
   out += (i64(item) * HEIGHT * SPECTRA + spectrum + own) * COLUMNS + column;
   int unstored = min(RUN, SPECTRA - spectrum) - own;
 
 #pragma unroll 1
   for (int step = 0; step < RUN / STEP; ++step, unstored -= STEP, out += STEP * COLUMNS) {
-    float2 sums[STEP];
+    float2 sums[STEP] = {};
     fir.step(sums);
     auto& turn = turns[step % 2];
 #pragma unroll

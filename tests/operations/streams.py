@@ -49,7 +49,12 @@ def dithered(samples, taps, gains, implementation=None):
     return jaxdsp.channelize(samples, taps, gains=gains, implementation=implementation, **options)
 
 
+def taps_gradient(samples, taps, implementation=None):
+    return jax.grad(lambda taps: abs(channelize(samples, taps, real=True, implementation=implementation)).sum())(taps)
+
+
 KERNEL_CALLS = [
+    KernelCall("channelize-gradient", taps_gradient, (((100 * 2048, 2, 21), np.int8), ((8, 2048), np.float32))),
     KernelCall(
         "channelize-dithered",
         dithered,
