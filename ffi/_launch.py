@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
 from . import _nvrtc
@@ -18,16 +19,20 @@ from ._errors import Unavailable, Unsupported
 from ._gpu import Gpu
 from ._kernel import Kernel
 
-TARGET = "jaxdsp_launch"
+# XLA passes a slice of a larger buffer in place, even at an address that kernels cannot load from. Calls of the first
+# target hide their arrays behind barriers, so that XLA copies slices. The second copies only those at such an address,
+# for which it has to allocate, and so it cannot be part of a CUDA graph.
+TARGETS = ("jaxdsp_launch", "jaxdsp_launch_slices")
+_LARGE_BYTES = 2**24  # From here on, a copy costs more than a graph saves.
 
 # The byte that results hold before a kernel writes them, or -1 to leave them alone. The tests set it.
 POISON = -1
 
 
 def load_launcher() -> Any:
-    """The launcher's FFI handler."""
+    """The launcher's FFI handlers, one for each of `TARGETS`."""
     try:
-        return importlib.import_module("._launcher", __package__).handler()
+        return importlib.import_module("._launcher", __package__).handlers()
     except ImportError as error:
         raise Unavailable(
             f"the kernel launcher was not built ({error}). Install a C++ compiler and Python's headers, "
@@ -38,13 +43,15 @@ def load_launcher() -> Any:
 @functools.cache
 def register() -> None:
     """Makes the launcher known to XLA, or raises `Unavailable`."""
-    handler = load_launcher()
+    handlers = load_launcher()
     jax.devices()  # Before the back ends have started, a refused handler would break the whole CUDA back end.
-    try:
-        jax.ffi.register_ffi_target(TARGET, handler, platform="CUDA")
-    except RuntimeError as error:
-        raise Unavailable(f"jaxlib refused the kernel launcher ({error}). Install a newer jaxdsp-kernels") from error
-    jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+    for target, handler in zip(TARGETS, handlers, strict=True):
+        try:
+            jax.ffi.register_ffi_target(target, handler, platform="CUDA")
+        except RuntimeError as error:
+            message = f"jaxlib refused the kernel launcher ({error}). Install a newer jaxdsp-kernels"
+            raise Unavailable(message) from error
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
 
 
 def launch(gpu: Gpu, kernel: Kernel, operands: Sequence[jax.Array], results: Any) -> Any:
@@ -114,15 +121,22 @@ def _lower(ctx: Any, *values: Any, kernel: Kernel, gpu: Gpu, batch_rank: int, **
     cubin = _nvrtc.compile_cubin(kernel.source(), kernel.name, gpu.architecture)
     grid = [kernel.blocks, kernel.items_per_block, kernel.max_blocks or 0]
     aliases, fill = ({len(values) - 1: 0}, -1) if kernel.in_place else (None, 0 if kernel.zeroed else POISON)
-    return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=aliases, extra_attributes=partitioning)(
+    large = any(aval.size * aval.dtype.itemsize >= _LARGE_BYTES for aval in (*ctx.avals_in, *ctx.avals_out))
+    slices = large and not kernel.in_place
+
+    def guarded(arrays: Sequence[Any]) -> Sequence[Any]:
+        return arrays if slices else [stablehlo.OptimizationBarrierOp([array]).result for array in arrays]
+
+    results = jax.ffi.ffi_lowering(TARGETS[slices], operand_output_aliases=aliases, extra_attributes=partitioning)(
         ctx,
-        *values,
+        *guarded(values),
         image=cubin.image,
         key=cubin.key,
         name=kernel.name,
         launch=np.array([batch_rank, *grid, kernel.threads, kernel.shared_bytes, fill], "i8"),
         maps=np.array([word for view in kernel.maps for word in view.words()], "i8"),
     )
+    return guarded(results)
 
 
 launch_p = Primitive("jaxdsp_launch")

@@ -1,4 +1,4 @@
-// One XLA FFI handler that launches the cubin carried in a call's attributes.
+// The XLA FFI handler that launches the cubin carried in a call's attributes. _launch.py says why it has two names.
 // The kernel's parameters are every operand, every result, the Batch, and one tensor map for each View.
 // It builds with jaxlib's headers alone: the driver is opened at run time.
 #define Py_LIMITED_API 0x030C0000
@@ -91,8 +91,8 @@ ffi::Error Encode(const View& view, const Buffer& buffer, TensorMap& map) {
   return ffi::Error::Success();
 }
 
-ffi::Error Run(CUstream_st* stream, int32_t ordinal, ffi::RemainingArgs operands, ffi::RemainingRets results,
-               std::string_view image, std::string_view key, std::string_view name,
+ffi::Error Run(CUstream_st* stream, int32_t ordinal, ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
+               ffi::RemainingRets results, std::string_view image, std::string_view key, std::string_view name,
                ffi::Span<const int64_t> launch_words, ffi::Span<const int64_t> view_words) {
   const Launch& launch = *reinterpret_cast<const Launch*>(launch_words.begin());
   const View* views = reinterpret_cast<const View*>(view_words.begin());
@@ -106,11 +106,17 @@ ffi::Error Run(CUstream_st* stream, int32_t ordinal, ffi::RemainingArgs operands
   void* kernel;
   TRY(LoadKernel(key, image, name, ordinal, launch.shared_bytes, kernel));
 
+  const std::vector<Buffer> given = arguments.buffers;
   std::vector<void*> parameters;
   for (Buffer& buffer : arguments.buffers) {
-    if (reinterpret_cast<uintptr_t>(buffer.data) % 16)
-      return ffi::Error::InvalidArgument("jaxdsp: a buffer is not aligned to 16 bytes");
-    if (launch.fill >= 0 && parameters.size() >= arguments.operands)
+    const bool is_operand = parameters.size() < arguments.operands;
+    if (reinterpret_cast<uintptr_t>(buffer.data) % 16) {
+      const std::optional<void*> copy = scratch.Allocate(buffer.bytes, 16);
+      if (!copy) return {ffi::ErrorCode::kResourceExhausted, "jaxdsp: no memory to copy a slice at an odd address"};
+      if (is_operand) DRIVER(cuMemcpyDtoDAsync_v2, *copy, buffer.data, size_t(buffer.bytes), stream);
+      buffer.data = *copy;
+    }
+    if (launch.fill >= 0 && !is_operand)
       DRIVER(cuMemsetD8Async, buffer.data, static_cast<unsigned char>(launch.fill), size_t(buffer.bytes), stream);
     parameters.push_back(&buffer.data);
   }
@@ -122,25 +128,35 @@ ffi::Error Run(CUstream_st* stream, int32_t ordinal, ffi::RemainingArgs operands
   }
   DRIVER(cuLaunchKernel, kernel, unsigned(grid), 1u, 1u, unsigned(launch.threads), 1u, 1u,
          unsigned(launch.shared_bytes), stream, parameters.data(), nullptr);
+  for (size_t i = arguments.operands; i < given.size(); ++i)
+    if (void* copy = arguments.buffers[i].data; copy != given[i].data)
+      DRIVER(cuMemcpyDtoDAsync_v2, given[i].data, copy, size_t(given[i].bytes), stream);
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, Run,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::PlatformStream<CUstream_st*>>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attr<std::string_view>("image")
-                           .Attr<std::string_view>("key")
-                           .Attr<std::string_view>("name")
-                           .Attr<ffi::Span<const int64_t>>("launch")
-                           .Attr<ffi::Span<const int64_t>>("maps"),
-                       {ffi::Traits::kCmdBufferCompatible});
+auto Binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<CUstream_st*>>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Ctx<ffi::ScratchAllocator>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<std::string_view>("image")
+      .Attr<std::string_view>("key")
+      .Attr<std::string_view>("name")
+      .Attr<ffi::Span<const int64_t>>("launch")
+      .Attr<ffi::Span<const int64_t>>("maps");
+}
 
-PyObject* Handler(PyObject*, PyObject*) { return PyCapsule_New(reinterpret_cast<void*>(kHandler), nullptr, nullptr); }
+XLA_FFI_DEFINE_HANDLER(kLaunch, Run, Binding(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kLaunchSlices, Run, Binding());
 
-PyMethodDef methods[] = {{"handler", Handler, METH_NOARGS, "The FFI handler, as a capsule."}, {}};
+PyObject* Handlers(PyObject*, PyObject*) {
+  auto capsule = [](auto handler) { return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr); };
+  return Py_BuildValue("NN", capsule(kLaunch), capsule(kLaunchSlices));
+}
+
+PyMethodDef methods[] = {{"handlers", Handlers, METH_NOARGS, "The FFI handlers, as capsules."}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_launcher", nullptr, 0, methods};
 
 }  // namespace

@@ -1,13 +1,14 @@
 """Inputs and comparisons that tests share."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
 import numpy as np
 
 import jaxdsp
-from jaxdsp.ffi import _launch, _nvrtc
+from jaxdsp.ffi import _nvrtc
 
 
 def has_gpu():
@@ -49,6 +50,11 @@ def assert_nothing_gathered(compiled):
     assert "all-gather" not in text or (jax.__version_info__ < (0, 12, 1) and " fft(" in text)
 
 
+def small_gpu(multiprocessors):
+    """A context in which small shapes get the tiles of large ones, and persistent blocks loop."""
+    return jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=multiprocessors))
+
+
 @contextlib.contextmanager
 def pretend_gpu(gpu=None, compile_cubin=lambda *_: _nvrtc.Cubin(b"no code", "")):
     """Lets operations lower for `gpu` (Hopper by default) with no launcher, and by default with no NVRTC either."""
@@ -71,4 +77,6 @@ def lower_for_cuda(function, *operands):
 
 
 def count_launches(text):
-    return text.count(f"@{_launch.TARGET}(") + text.count("xla.gpu.triton") + text.count("@triton_kernel_call")
+    return sum(
+        map(text.count, [*(f"@{name}(" for name in jaxdsp.ffi.TARGETS), "xla.gpu.triton", "@triton_kernel_call"])
+    )

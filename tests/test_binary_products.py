@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import binary_oracle as oracle
@@ -8,9 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import jaxdsp
 from jaxdsp import binary_conv, binary_matmul, xnor_conv, xnor_matmul
-from support import assert_close
+from support import assert_close, small_gpu
 
 
 def check_packed(product, expected, rng):
@@ -38,11 +36,10 @@ def test_xnor_matmul_ignores_spare_bits(shape, implementation, rng):
     check_xnor_matmul(*shape, implementation, rng)
 
 
-def small_gpu(implementation):
-    """With two multiprocessors, small shapes get the tiles of large ones, and persistent blocks loop."""
+def large_tiles(implementation):
     if not implementation.startswith("cuda"):
         pytest.skip("only CUDA kernels choose tiles by the GPU's size")
-    return jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=2))
+    return small_gpu(2)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +60,7 @@ def small_gpu(implementation):
     ids=str,
 )
 def test_every_tile(shape, implementation, rng):
-    with small_gpu(implementation):
+    with large_tiles(implementation):
         check_xnor_matmul(*shape, implementation, rng)
 
 
@@ -74,7 +71,7 @@ def test_batches_of_large_tiles(axes, implementation, rng):
         x if axis == 0 else x[:1]
         for x, axis in zip((a, b, rng.integers(-30, 30, (3, 250), np.int32)), axes, strict=True)
     )
-    with small_gpu(implementation):
+    with large_tiles(implementation):
         words = xnor_matmul(a, b, length=2100, thresholds=t, implementation=implementation)
     assert_array_equal(words, oracle.pack(oracle.unpack(a, 2100) @ oracle.unpack(b, 2100, 1) - t[:, None]))
 
@@ -156,7 +153,7 @@ def test_conv_equals_a_gather_and_a_loop(name, implementation, rng):
     ("channels", "features"), [(256, 128), pytest.param(70, 125, marks=pytest.mark.ragged), (64, 64), (32, 30)]
 )
 def test_conv_on_large_tiles(channels, features, implementation, rng):
-    with small_gpu(implementation):
+    with large_tiles(implementation):
         check_conv((3, 13, 12, channels), (3, 3), features, {}, ((1, 1), (1, 1)), implementation, rng)
 
 
@@ -173,7 +170,7 @@ def test_conv_on_large_tiles(channels, features, implementation, rng):
 )
 def test_groups_of_at_most_a_word(groups, length, features, side, pad_value, implementation, rng):
     options, pads = {"groups": groups, "pad_value": pad_value}, ((side // 2, side // 2),) * 2
-    with small_gpu(implementation):
+    with large_tiles(implementation):
         check_conv((3, 9, 11, groups * length), (side, side), groups * features, options, pads, implementation, rng)
 
 

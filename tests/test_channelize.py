@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 import itertools
 
@@ -9,7 +8,7 @@ import pytest
 from channelize_oracle import random_samples, spectra
 
 import jaxdsp
-from support import as_complex, assert_close, complex64
+from support import as_complex, assert_close, complex64, small_gpu
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -121,7 +120,7 @@ def test_however_a_stream_is_cut_its_spectra_are_the_same(channelize, rng):
 def test_long_runs_of_spectra_pass_from_the_tail_to_the_new_samples(rng, frame, max_delay):
     samples, taps = random_samples(rng, (120 * 512, 1, 5), np.int8, True), jaxdsp.filter_taps(16, frame)
     options = {"real": True, "delays": rng.uniform(-max_delay, max_delay, 5), "max_delay": max_delay}
-    with jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=1)):
+    with small_gpu(1):
         voltages, _, _ = in_pieces(jaxdsp.channelize, samples, taps, [40 * 512 + 77], implementation="cuda", **options)
     assert_close(voltages, spectra(samples, taps, **options)[0], 1e-6)
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -33,3 +34,18 @@ def test_sums_wrap(implementation):
 def test_bad_input_is_named(operands, error, message):
     with pytest.raises(error, match=message):
         jaxdsp.dp4a(*(np.zeros(*operand) for operand in operands))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_loop_reads_and_writes_large_slices_at_any_address(first, rng):
+    a, length = int8(rng, 2**25 + 4), 2**24
+
+    def step(i, carry):
+        x, sums = carry
+        part = jax.lax.dynamic_slice_in_dim(x, i * length + first, length)
+        return x, jax.lax.dynamic_update_slice_in_dim(sums, jaxdsp.dp4a(part, part), i * (length // 4) + first, 0)
+
+    _, sums = jax.jit(lambda *carry: jax.lax.fori_loop(0, 2, step, carry))(a, np.zeros(2**23 + 1, np.int32))
+    expected = (a[first : first + 2**25].astype(np.int32) ** 2).reshape(-1, 4).sum(-1)
+    assert_close(sums, np.pad(expected, (first, 1 - first)))

@@ -5,7 +5,6 @@ them in parallel. JAXDSP_TEST_SEEDS, such as "100:120", asks for other problems,
 """
 
 import contextlib
-import dataclasses
 import functools
 import os
 
@@ -13,10 +12,9 @@ import jax
 import numpy as np
 import pytest
 
-import jaxdsp
 import operations
 from operations import pick
-from support import assert_close, has_gpu
+from support import assert_close, has_gpu, small_gpu
 
 DRAWS = operations.collect("DRAWS")
 SEEDS = os.environ.get("JAXDSP_TEST_SEEDS")
@@ -84,8 +82,7 @@ def test_random_problem(entry, key, implementation):
     function = jax.jit(batched(functools.partial(entry.function, implementation=implementation), shared))
     gpu = contextlib.nullcontext()
     if (multiprocessors := (1, None, 3)[key[0] % 3]) and implementation.startswith("cuda"):
-        # On a small GPU, small shapes get the tiles of large ones, and persistent blocks loop.
-        gpu = jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=multiprocessors))
+        gpu = small_gpu(multiprocessors)
     with gpu:
         for kind, values in VALUES.items():
             print(f"{entry.name}; {kind} values, batch axes {batches}, {multiprocessors=}")

@@ -96,7 +96,7 @@ def stand_in(tmp_path_factory):
 def cpu_launches(stand_in):
     """The CPU lowers "cuda" as Hopper does, and launches go to the stand-in."""
     with (
-        mock.patch.object(_launch, "TARGET", stand_in),
+        mock.patch.object(_launch, "TARGETS", (stand_in, stand_in)),
         mock.patch.object(Site, "gpu", HOPPER),
         mock.patch.object(_nvrtc, "compile_cubin", lambda *_: _nvrtc.Cubin(b"no code", "")),
     ):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxdsp
 import operations
 from support import assert_close, has_gpu
 
@@ -81,6 +82,20 @@ def test_scan_of_remat(entry, function, rng):
     assert_close(results, stack([entry.oracle(*item) for item in items]), entry.tolerance)
 
 
+@pytest.mark.gpu
+def test_operands_that_are_slices_at_odd_addresses(entry, function, rng):
+    """XLA would leave a slice in place, whatever its address, if its size is a multiple of 256 bytes."""
+    items, stacked = batch_of(entry, rng, 2)
+    operands = [np.concatenate([x] * 128) for x in stacked]
+
+    def of_slices(*flat):
+        return jax.vmap(function)(*(f[1:].reshape(x.shape) for f, x in zip(flat, operands, strict=True)))
+
+    results = jax.jit(of_slices)(*(np.insert(x, 0, 0) for x in operands))
+    last = jax.tree.map(lambda leaf: np.asarray(leaf)[-2:], results)
+    assert_close(last, stack([entry.oracle(*item) for item in items]), entry.tolerance)
+
+
 def test_disable_jit(entry, function, rng):
     operands = entry.operands(rng)
     with jax.disable_jit():
@@ -96,7 +111,7 @@ def test_empty_batch(entry, function, rng):
 def test_export_round_trips(entry, function, rng):
     pytest.importorskip("flatbuffers", reason="jax.export serialises with flatbuffers")
     operands = entry.operands(rng)
-    targets = ["jaxdsp_launch", "__gpu$xla.gpu.triton", "triton_kernel_call", "triton_kernel_call_ffi"]
+    targets = [*jaxdsp.ffi.TARGETS, "__gpu$xla.gpu.triton", "triton_kernel_call", "triton_kernel_call_ffi"]
     allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
     exported = jax.export.export(jax.jit(function), disabled_checks=allowed)(*operands)
     result = jax.export.deserialize(exported.serialize()).call(*operands)
