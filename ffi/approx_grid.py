@@ -1,6 +1,7 @@
 """What the plans of the approximate multipliers' kernels share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,18 @@ from . import ceil_div
 
 type Term = tuple[tuple[int, int], tuple[int, int]]  # Each operand's significand bits: first, and one past the last.
 
-SCRATCH_BYTES = 60 * 2**20  # What intermediate arrays may take, however small the operands are.
+ELEMENT_TYPES = {1: "u8", 2: "u16", 4: "float"}  # By their bytes.
 _MULTIPROCESSORS = 192  # No GPU has more.
 
 
-def scratch_bytes(items: int, array_bytes: int) -> int:
-    """What intermediate arrays may take for each item, if its operands and result take `array_bytes`."""
-    return max(SCRATCH_BYTES // items, array_bytes // 4)
+def instruction(columns: int, floats: bool) -> str:
+    """The `wgmma` shape that multiplies terms."""
+    return f"m64n{columns}" + ("k16.f32.bf16.bf16" if floats else "k32.s32.s8.s8")
+
+
+def in_launches(fill: Callable[[Any, jax.Array | None], jax.Array], count: int) -> jax.Array:
+    """A result of which `fill(index, earlier result or None)` writes one part after another, in place."""
+    return jax.lax.fori_loop(1, count, fill, fill(0, None)) if count > 1 else fill(0, None)
 
 
 def split_bytes(items: int, sums: int, tile: int = 128 * 128) -> int:

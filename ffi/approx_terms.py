@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import Gpu, Kernel, Unsupported, ceil_div, launch
-from .approx_grid import Term, braced, scratch_bytes, split_depth, sum_splits
+from . import Gpu, Kernel, Unsupported, approx_dense, ceil_div, launch, scratch_room
+from .approx_grid import ELEMENT_TYPES, Term, braced, in_launches, instruction, split_depth, sum_splits
 from .approx_tiling import Problem, plan
 
-_TYPES = {1: "u8", 2: "u16", 4: "float"}  # By their bytes.
+_NO_SPANS = ({"FIRST_BITS": "{0}", "LAST_BITS": "{0}"},) * 2
 
 
 class Window(Protocol):
@@ -41,16 +41,18 @@ def truncated(
     gpu: Gpu, items: int, x: jax.Array, weights: jax.Array, terms: Sequence[Term], window: Window | None = None
 ) -> jax.Array:
     """The float32 sums over `terms` of a span of `x`'s significand bits times a span of the weights', none above 8."""
-    constants: dict[str, Any] = {"Sum": "float", "PRODUCTS": len(terms), "CODES": 0}
-    for prefix, spans in zip(("", "WEIGHT_"), zip(*terms, strict=True), strict=True):
-        first, last = zip(*spans, strict=True)
-        constants |= {f"{prefix}FIRST_BITS": braced(first), f"{prefix}LAST_BITS": braced(last)}
-    rows = len(x) * (math.prod(window.output_size) if window else 1)
-    scratch = scratch_bytes(items, x.nbytes + weights.nbytes + 4 * rows * weights.shape[-1])
+    spans = tuple(
+        {"FIRST_BITS": braced(first for first, _ in side), "LAST_BITS": braced(last for _, last in side)}
+        for side in zip(*terms, strict=True)
+    )
+    rows, scratch = _rows(x, window), _room(items, x, weights, window)
+    if not window and (dense := approx_dense.plan(gpu, items, x, weights[0], len(terms), scratch)):
+        return approx_dense.multiply(gpu, dense, x, weights[0], np.zeros((2, 1), np.int32), spans)
     # Where the high halves of x's floats are all that counts, a copy of them pays if the tiles read it many times.
     reads = rows * math.prod(weights.shape[:2]) * ceil_div(weights.shape[-1], 128) / x.size
     if max(last for (_, last), _ in terms) <= 8 and reads >= 8 and 2**20 <= x.size <= scratch // 3:
         x, scratch = (x.view(jnp.uint32) >> 16).astype(jnp.uint16), scratch - 2 * x.size
+    constants = {"Sum": "float", "PRODUCTS": len(terms), "CODES": 0} | _span_constants(spans)
     return _multiply(gpu, items, x, weights, np.zeros(1, np.int32), window, constants, scratch)
 
 
@@ -65,13 +67,27 @@ def factored(
 ) -> jax.Array:
     """The int32 sums of `left[x] . right[weights]`, for codes and their int8 `factors` `(code, term)`.
 
-    Intermediate arrays take at most `scratch` bytes an item, or by default what `scratch_bytes` allows.
+    Intermediate arrays take at most `scratch` bytes an item, or by default what `scratch_room` allows.
     """
+    room = _room(items, x, weights, window) if scratch is None else scratch
+    if not window and (dense := approx_dense.plan(gpu, items, x, weights[0], factors[0].shape[1], room)):
+        return approx_dense.multiply(gpu, dense, x, weights[0], np.stack([side.T for side in factors]), _NO_SPANS)
     words = np.stack([factor_words(np.pad(side, [(0, 1), (0, 0)])) for side in factors])
     products = ceil_div(factors[0].shape[1], 2)
-    constants = {"Sum": "int", "PRODUCTS": products, "CODES": words.shape[2]}
-    no_spans = dict.fromkeys(["FIRST_BITS", "LAST_BITS", "WEIGHT_FIRST_BITS", "WEIGHT_LAST_BITS"], "{0}")
-    return _multiply(gpu, items, x, weights, words, window, constants | no_spans, scratch)
+    constants = {"Sum": "int", "PRODUCTS": products, "CODES": words.shape[2]} | _span_constants(_NO_SPANS)
+    return _multiply(gpu, items, x, weights, words, window, constants, room)
+
+
+def _span_constants(spans: Sequence[dict[str, str]]) -> dict[str, Any]:
+    return spans[0] | {f"WEIGHT_{name}": bits for name, bits in spans[1].items()}
+
+
+def _rows(x: jax.Array, window: Window | None) -> int:
+    return len(x) * (math.prod(window.output_size) if window else 1)
+
+
+def _room(items: int, x: jax.Array, weights: jax.Array, window: Window | None) -> int:
+    return scratch_room(x.nbytes + weights.nbytes + 4 * _rows(x, window) * weights.shape[-1], items)
 
 
 def factor_words(factors: np.ndarray) -> np.ndarray:
@@ -99,13 +115,13 @@ def _multiply(
     factors: np.ndarray,
     window: Window | None,
     constants: dict[str, Any],
-    scratch: int | None,
+    scratch: int,
 ) -> jax.Array:
     gpu.require(80)
     taps, true_channels, features = weights.shape
     groups = window.groups if window else 1
     problem = Problem(
-        rows=len(x) * (math.prod(window.output_size) if window else 1),
+        rows=_rows(x, window),
         columns=features // groups,
         channels=_copied_channels(true_channels, x.itemsize) if window else true_channels,
         taps=taps,
@@ -128,8 +144,8 @@ def _multiply(
         weight_columns += -weight_columns % 16
         weights = _pad_groups(weights, problem.columns, weight_columns)
     constants = constants | {
-        "Element": _TYPES[x.itemsize],
-        "Weight": _TYPES[weights.itemsize],
+        "Element": ELEMENT_TYPES[x.itemsize],
+        "Weight": ELEMENT_TYPES[weights.itemsize],
         "COLUMNS": problem.columns,
         "WEIGHT_COLUMNS": weight_columns,
         "TAPS": taps,
@@ -156,7 +172,6 @@ def _multiply(
         "SPLITS": splits,
         "RUN": run,
     }
-    instruction = f"m64n{tiling.columns}" + ("k32.s32.s8.s8" if problem.codes else "k16.f32.bf16.bf16")
     kernel = Kernel(
         "approx_wgmma.cu" if gpu.wgmma else "approx_mma.cu",
         constants,
@@ -164,7 +179,7 @@ def _multiply(
         threads=384 if gpu.wgmma else 256,
         shared_bytes=tiling.shared_bytes(gpu),
         max_blocks=gpu.multiprocessors if gpu.wgmma else None,
-        wgmma={"product": instruction} if gpu.wgmma else {},
+        wgmma={"product": instruction(tiling.columns, not problem.codes)} if gpu.wgmma else {},
     )
     result = jax.ShapeDtypeStruct((splits, problem.rows, features), jnp.int32 if problem.codes else jnp.float32)
     expanded = jax.ShapeDtypeStruct((expand.blocks, tiling.step_bytes), jnp.uint8)
@@ -177,8 +192,7 @@ def _multiply(
         terms = weights if tiling.raw else launch(gpu, expand, (weights, *common), expanded)
         return launch(gpu, dataclasses.replace(kernel, in_place=earlier is not None), (x, terms, *common), result)
 
-    first = fill_columns(0, None)
-    return sum_splits(jax.lax.fori_loop(1, tiling.launches, fill_columns, first) if tiling.launches > 1 else first)
+    return sum_splits(in_launches(fill_columns, tiling.launches))
 
 
 def _geometry(shape: tuple[int, ...], window: Window | None) -> dict[str, int]:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 
 from . import Gpu, Unsupported, ceil_div
-from .approx_grid import scratch_bytes, split_bytes
+from .approx_grid import split_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +32,6 @@ class Problem:
     @property
     def skewed(self) -> bool:
         return not self.convolution and self.channels * self.element_bytes % 16 != 0
-
-    @property
-    def bytes(self) -> int:
-        """Of the operands and the result, roughly."""
-        operands = self.channels * (self.rows + self.taps * self.columns) * self.weight_bytes
-        return self.groups * (operands + 4 * self.rows * self.columns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,15 +93,14 @@ class Tiling:
         return self.stages(gpu) * self._stage_bytes + self._other_bytes
 
 
-def plan(gpu: Gpu, items: int, problem: Problem, scratch: int | None) -> Tiling:
+def plan(gpu: Gpu, items: int, problem: Problem, scratch: int) -> Tiling:
     """The largest tiles that fill the GPU and leave room for three stages, or failing that for two.
 
     Expanded weights and partial sums take at most `scratch` bytes an item.
     """
     widest = 128 if gpu.wgmma or problem.codes else 64  # Floats need a second set of accumulators.
     width = min(widest, max(16, 1 << (problem.columns - 1).bit_length()))
-    room = scratch_bytes(items, problem.bytes) if scratch is None else scratch
-    room -= split_bytes(items, problem.rows * problem.groups * problem.columns)
+    room = scratch - split_bytes(items, problem.rows * problem.groups * problem.columns)
     factor_rooms = [gpu.shared_bytes * 3 // 7] * (problem.steps >= 16) + [33 * 1024]  # Filling it takes time, too.
 
     def fitting(row_tiles: int, width: int, raw: bool) -> Tiling | None:

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import _convolution as convolution
+from . import ffi
 from ._factorization import Factors
 from ._operation import FASTEST_FIRST, Operation, Site
 from ._table import Table, code_factors, flat_values, look_up
-from ._tiles import even_size, in_chunks, tiled
+from ._tiles import even_size, in_chunks, sum_of_runs, tiled
 from ._truncated import BITS, Truncated, bit_span, expansion
-from .ffi import approx_grid, approx_products, approx_terms
+from .ffi import approx_products, approx_terms
 
 type Multiplier = Truncated | Table
 
@@ -28,17 +29,8 @@ _RUN = 1024  # Elements of K in one of the reference's float matmuls.
 _FEW_ROWS = 96  # Below this, expanding a table costs more than looking every product up.
 
 
-def sum_of_runs(run: Callable[[Any, int], jax.Array], depth: int, length: int) -> jax.Array:
-    """The sum of `run(start, length)` over pieces of `depth`. The last may be shorter."""
-    if depth <= length:
-        return run(0, depth)
-    runs, rest = divmod(depth, length)
-    total = run(runs * length, rest) if rest else jnp.zeros_like(jax.eval_shape(lambda: run(0, length)))
-    return lax.fori_loop(0, runs, lambda i, total: total + run(i * length, length), total)
-
-
 def _rows_that_fit(site: Site, row_bytes: int, fewest: int = 1) -> int:
-    budget = _CACHE_BYTES if site.platform == "cpu" else approx_grid.SCRATCH_BYTES
+    budget = _CACHE_BYTES if site.platform == "cpu" else ffi.SCRATCH_BYTES
     return max(fewest, budget // max(1, site.items * row_bytes))
 
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ._approx_products import MATMUL, sum_of_runs
+from ._approx_products import MATMUL
 from ._operation import Operation, Site
 from ._table import Table, code_dtype, decode, encode, exact_length
-from ._tiles import tiled
-from .ffi import ceil_div
-from .ffi.approx_grid import scratch_bytes, split_bytes
+from ._tiles import sum_of_runs, tiled
+from .ffi import ceil_div, scratch_room
+from .ffi.approx_grid import split_bytes
 
 _CUTS = 1, 2, 4, 8, 16, 32  # Into how many pieces an axis may be cut.
 
@@ -36,7 +36,7 @@ def _kernel_bytes(items: int, rows: int, depth: int, columns: int, table: Table)
 
 def _plan(site: Site, rows: int, depth: int, columns: int, table: Table) -> _Block:
     """Of the blocks that fit in memory, the one that passes over the operands and the result least."""
-    budget = scratch_bytes(site.items, 4 * (rows * depth + depth * columns + rows * columns))
+    budget = scratch_room(4 * (rows * depth + depth * columns + rows * columns), site.items)
 
     def block(cuts: tuple[int, ...]) -> _Block:
         m, k, n = (ceil_div(size, count) for size, count in zip((rows, depth, columns), cuts, strict=True))

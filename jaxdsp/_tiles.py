@@ -47,6 +47,15 @@ def in_chunks(function: Callable[[jax.Array], jax.Array], x: jax.Array, limit: i
     return tiled(lambda start: function(lax.dynamic_slice_in_dim(x, start, size)), [len(x)], [size])
 
 
+def sum_of_runs(run: Callable[[Any, int], Any], depth: int, length: int, add: Callable[..., Any] = jnp.add) -> Any:
+    """The sum of `run(start, length)` over pieces of `depth`. The last may be shorter."""
+    if depth <= length:
+        return run(0, depth)
+    (runs, rest), whole = divmod(depth, length), jax.checkpoint(lambda i: run(i * length, length))
+    total = run(runs * length, rest) if rest else jax.tree.map(jnp.zeros_like, jax.eval_shape(whole, 0))
+    return lax.fori_loop(0, runs, lambda i, total: add(total, whole(i)), total)
+
+
 def product_in_runs(a: jax.Array, b: jax.Array, longest: int) -> jax.Array:
     """`a.T @ b` of tall matrices, as runs of at most `longest` rows side by side.
 

@@ -55,10 +55,12 @@ def quantized(x, table, axis=None, scale=None):
 
 @functools.cache
 def table(name):
-    """All are asymmetric. "offset" and the random ones have a 0 x 0 that is not 0."""
+    """All are asymmetric. "one-term", "offset" and the random ones have a 0 x 0 that is not 0."""
     rng, u = np.random.default_rng(0), np.arange(256)
     s = u.astype(np.int8).astype(np.int64)
     values, signed = {
+        "one-term": (np.outer(s | 1, s & ~1 | 2), True),
+        "halved": (np.outer(u >> 1, u >> 1 | 1), False),
         "low": (np.outer(s & ~3, s) + np.outer(s & 3, s & ~7), True),
         "offset": (np.outer(u & ~1, u & ~7) + np.outer(u & 1, u & 64) + 32, False),
         "medium": (rng.integers(-20, 20, (256, 18)) @ rng.integers(-20, 20, (18, 256)), True),

@@ -1,6 +1,7 @@
 """Approximate matmuls and convolutions against loops over the multipliers' definitions."""
 
 import functools
+import math
 
 import approx_oracle as oracle
 import jax
@@ -10,8 +11,8 @@ import pytest
 
 import jaxdsp
 from jaxdsp import Table, Truncated, _approx_products
-from jaxdsp.ffi import approx_grid
-from support import assert_close
+from jaxdsp.ffi import approx_dense
+from support import assert_close, small_gpu
 
 
 def assert_sums(actual, expected_of, a, b, multiplier, tolerance=1e-6):
@@ -83,12 +84,52 @@ def test_weights_too_large_to_expand_beforehand(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "k"), [((16, 12), 1001), ("low", 6001)], ids=str)
 def test_weights_expanded_a_few_columns_at_a_time(name, k, monkeypatch):
-    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
+    monkeypatch.setattr(jaxdsp.ffi, "SCRATCH_BYTES", 0)
     multiplier, rng = oracle.multiplier(name), np.random.default_rng(0)
     a, b = oracle.operands(multiplier, (7, k), (k, 11))
     rows, columns = rng.integers(0, 7, 4090), rng.integers(0, 11, 3901)
     actual = jaxdsp.approx_matmul(a[rows], b[:, columns], multiplier)
     assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows][:, columns], a, b, multiplier)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("name", "m", "k", "n", "batch", "scratch"),
+    [
+        ((8, 0), 270, 1201, 771, (), 2**26),
+        ((7, 1), 256, 100, 512, (), 2**26),
+        ((5, 0), 384, 64, 260, (2,), 2**26),
+        ("one-term", 300, 1, 769, (), 2**26),
+        ("one-term", 257, 656, 512, (2,), 2**26),
+        ("low", 384, 131, 257, (), 2**26),
+        ((7, 1), 380, 1001, 500, (), 0),
+        ((7, 1), 380, 1001, 501, (), 0),
+        ((8, 0), 2500, 300, 130, (), 0),
+        ("one-term", 1100, 1300, 800, (), 0),
+    ],
+    ids=str,
+)
+def test_cuda_matmul_of_few_terms_from_memory(name, m, k, n, batch, scratch, monkeypatch, rng):
+    monkeypatch.setattr(jaxdsp.ffi, "SCRATCH_BYTES", scratch)
+    monkeypatch.setattr(approx_dense.Plan, "cycles_without", lambda *_: math.inf)
+    multiplier = oracle.multiplier(name)
+    a, b = oracle.operands(multiplier, (*batch, 7, k), (*batch, k, 11))
+    rows, columns = rng.integers(0, 7, m), rng.integers(0, 11, n)
+    with small_gpu(3):
+        actual = jaxdsp.approx_matmul(a[..., rows, :], b[..., columns], multiplier)
+    assert_sums(actual, lambda *operands: oracle.matmul(*operands)[..., rows, :][..., columns], a, b, multiplier)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["one-term", "halved"])
+def test_many_floats_through_a_table_of_few_terms(name, rng):
+    table = oracle.table(name)
+    a, b = rng.standard_normal((7, 304), np.float32), rng.standard_normal((304, 11), np.float32)
+    rows, columns = np.arange(2000) % 7, np.arange(1999) % 11
+    (a_codes, a_scale), (b_codes, b_scale) = oracle.quantized(a, table), oracle.quantized(b, table, axis=0)
+    expected = oracle.matmul(a_codes, b_codes, table) * a_scale * b_scale
+    np.testing.assert_allclose(jaxdsp.approx_matmul(a[rows], b[:, columns], table), expected[rows][:, columns], 1e-6)
 
 
 @pytest.mark.large
@@ -99,6 +140,15 @@ def test_an_operand_above_2_to_the_31_elements(name, implementation):
     distinct, b = oracle.operands(table, (1021, 2048), (2048, 8))
     actual = jaxdsp.approx_matmul(jnp.tile(distinct, (1030, 1)), b, table, implementation=implementation)
     np.testing.assert_array_equal(actual, np.tile(oracle.matmul(distinct, b, table), (1030, 1)))
+
+
+@pytest.mark.gpu
+def test_long_sums_of_one_term_stay_accurate_in_a_large_product():
+    multiplier = Truncated(8)
+    a, b = map(abs, oracle.operands(multiplier, (4, 16384), (16384, 5)))
+    rows, columns = np.arange(4096) % 4, np.arange(4096) % 5
+    actual = jaxdsp.approx_matmul(jnp.asarray(a)[rows], jnp.asarray(b)[:, columns], multiplier)
+    np.testing.assert_allclose(actual, oracle.matmul(a, b, multiplier)[rows][:, columns], rtol=2e-6)
 
 
 @pytest.mark.parametrize("name", [(8, 4), (16, 12)], ids=str)
@@ -165,7 +215,7 @@ def test_floats_are_quantized_per_tensor_and_per_column(name, implementation, rn
 
 @pytest.mark.parametrize("sizes", [(301, 130, 23), (5, 1030, 7), (23, 130, 301), (151, 150, 149)], ids=str)
 def test_floats_are_quantized_in_blocks_that_join_up(sizes, monkeypatch, rng):
-    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
+    monkeypatch.setattr(jaxdsp.ffi, "SCRATCH_BYTES", 0)
     table = oracle.table("offset")
     a, b = rng.standard_normal(sizes[:2], np.float32), rng.standard_normal(sizes[1:], np.float32)
     (a_codes, a_scale), (b_codes, b_scale) = oracle.quantized(a, table, axis=1), oracle.quantized(b, table, axis=0)
@@ -222,7 +272,7 @@ def test_empty_axes(name, sizes):
 
 @pytest.mark.parametrize("name", [(8, 4), "low", "random"], ids=str)
 def test_chunks_join_up(name, implementation, monkeypatch):
-    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 20_000)
+    monkeypatch.setattr(jaxdsp.ffi, "SCRATCH_BYTES", 20_000)
     monkeypatch.setattr(_approx_products, "_CACHE_BYTES", 20_000)
     check_matmul(name, 1027, 9, 5, implementation)
     multiplier = oracle.multiplier(name)
@@ -233,7 +283,7 @@ def test_chunks_join_up(name, implementation, monkeypatch):
 
 @pytest.mark.parametrize(("size", "window"), [((41, 37), (3, 2)), ((1, 1101), (1, 3))], ids=str)
 def test_parts_of_a_large_image_join_up(size, window, implementation, monkeypatch):
-    monkeypatch.setattr(approx_grid, "SCRATCH_BYTES", 0)
+    monkeypatch.setattr(jaxdsp.ffi, "SCRATCH_BYTES", 0)
     monkeypatch.setattr(_approx_products, "_CACHE_BYTES", 0)
     table, options = oracle.table("random"), {"strides": (2, 2), "dilation": (1, 2), "padding": ((1, 0), (2, 1))}
     x, kernel = oracle.operands(table, (2, *size, 2), (*window, 2, 3))

@@ -193,16 +193,11 @@ struct Elements {
 
 DEVICE void store(Sum* out, const Tile& tile, const Sum (&sums)[ROW_TILES][SUMS], Shared& shared) {
   constexpr i64 PITCH = GROUPS * COLUMNS;
-  constexpr int WIDTH = TILE_COLUMNS == 16 ? 16 : 32;
   const u32 warp = threadIdx.x / 32, row = tile.row + warp * ROW_TILES * 16;
   out += ((u64(tile.item) * SPLITS + tile.split) * ROWS + row) * PITCH + tile.group * COLUMNS + tile.column;
   const int rows = ROWS % TILE_ROWS ? ROWS - int(row) : TILE_ROWS;
   const int columns = COLUMNS % TILE_COLUMNS ? COLUMNS - int(tile.column) : TILE_COLUMNS;
   StoreScratch& scratch = shared.scratch[COLUMNS % 4 ? warp : 0];
 #pragma unroll
-  for (int r = 0; r < 2 * ROW_TILES; ++r)
-#pragma unroll
-    for (int first = 0; first < TILE_COLUMNS; first += WIDTH)
-      store_rows<WIDTH>(out + 8 * r * PITCH + first, PITCH, rows - 8 * r, columns - first, scratch,
-                        [&](int c, int i) { return sums[r / 2][(first + c) / 2 + i / 2 * 4 + r % 2 * 2 + i % 2]; });
+  for (int h = 0; h < ROW_TILES; ++h) store_sums(out + 16 * h * PITCH, PITCH, rows - 16 * h, columns, scratch, sums[h]);
 }

@@ -7,6 +7,7 @@
 // with K and the columns permuted, so that a thread multiplies four neighbours in K and sums four neighbouring columns.
 #pragma once
 #include "approx.cuh"
+#include "approx_spans.cuh"
 
 constexpr bool IS_TABLE = CODES > 0;
 constexpr int DEPTH = TAPS * CHANNELS, PRODUCT_BYTES = 32 * TILE_COLUMNS, STEP_BYTES = PRODUCTS * PRODUCT_BYTES;
@@ -23,35 +24,11 @@ DEVICE u32 four_factors(const u32* factors, int p, Code code) {
   return PRODUCTS % 2 && p == PRODUCTS - 1 ? __byte_perm(word(0), word(1), 0x5410) : word(p % 2);
 }
 
-DEVICE u32 subtract_pairs(u32 a, u32 b) {
-  constexpr u32 MINUS_ONES = 0xbf80bf80;
-  u32 difference;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(MINUS_ONES), "r"(a));
-  return difference;
-}
-
-// Significand bits `first` to before `last` of a pair of bfloat16.
-DEVICE u32 span_pair(u32 pair, int first, int last) {
-  auto tops = [&](int bits) { return pair & (0xffff << (8 - bits) & 0xffff) * 0x10001u; };
-  return first ? subtract_pairs(tops(last), tops(first)) : tops(last);
-}
-
-// The same of two floats, as a pair of bfloat16.
-DEVICE u32 span_pair(u32 u, u32 v, int first, int last) {
-  if (last <= 8) return span_pair(__byte_perm(u, v, 0x7632), first, last);  // The high halves hold all that is needed.
-  auto top = [](u32 x, int bits) { return __uint_as_float(x & ~0u << (24 - bits)); };
-  auto span = [&](u32 x) { return __float_as_uint(top(x, last) - top(x, first)); };
-  return __byte_perm(span(u), span(v), 0x7632);
-}
-
-DEVICE u32 bits_of(u8 code) { return code; }
-DEVICE u32 bits_of(u16 code) { return code; }
-
 // Makes one of the 2 TILE_COLUMNS parts of a step's weights: 16 bytes of each product.
 // The step starts at `first_k`, `weight(k, column)` reads from it, and `factors` has a word every STRIDE.
 template <int STRIDE, typename Read>
 DEVICE void expand_part(u8* step, u32 part, u32 first_k, Read weight, const u32* factors) {
-  const int half = part / 8 % 2, column = part / 32 * 16 + part % 8 / 2 * 4 + part / 16 % 2 * 2 + part % 2;
+  const int half = part / 8 % 2, column = column_at(part / 16 * 8 + part % 8);
   u32 values[4][2];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {

@@ -52,8 +52,7 @@ DEVICE void consume(Shared& shared, const Element* x, const u32* start, Sum* out
         }
       }
       if constexpr (IS_TABLE) wgmma_wait<0>(), pin(sums);
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) barrier_arrive(shared.empty + slot);
+      barrier_arrive(shared.empty + slot);
     }
     store(out, Tile(index, start), sums, shared);
   }
@@ -112,7 +111,7 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + PRODUCERS, 1) void kernel(
   Shared& shared = memory[0];
   if (threadIdx.x < STAGES) {
     barrier_init(shared.full + threadIdx.x, PRODUCERS + !RAW_WEIGHTS);
-    barrier_init(shared.empty + threadIdx.x, CONSUMERS / 32);
+    barrier_init(shared.empty + threadIdx.x, CONSUMERS);
     fence_async_proxy();
   }
   load_factors<CONSUMERS + PRODUCERS>(shared, factors, threadIdx.x);

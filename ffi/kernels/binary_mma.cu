@@ -27,7 +27,7 @@ constexpr int LOADED_ROWS = TILE_ROWS * 4 / THREADS;  // Four threads load a row
 extern "C" __global__ __launch_bounds__(THREADS, 2) void kernel(
     const u32* a, const u32* b, const int* __restrict__ offsets, u32* out, const __grid_constant__ Batch batch) {
   extern __shared__ __align__(128) u32 stages[];
-  const auto tile = Tile<TILE_ROWS, TILE_COLUMNS, BAND>::at(blockIdx.x);
+  const auto tile = BandedTile<ROWS, COLUMNS, TILE_ROWS, TILE_COLUMNS, BAND>::at(blockIdx.x);
   const int item = tile.item / PARTS, first_word = tile.item % PARTS * STEPS * STEP;
   const int thread = threadIdx.x, lane = thread % 32, g = lane / 4, q = lane % 4, warp = warp_index();
   const int warp_row = warp / WARPS_ACROSS * 16 * PATCHES_DOWN, warp_column = warp % WARPS_ACROSS * 32 * PATCHES_ACROSS;

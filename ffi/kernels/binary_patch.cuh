@@ -1,4 +1,4 @@
-// How the tensor-core kernels order their tiles, and turn counts into results.
+// How the tensor-core kernels turn counts into results.
 //
 // With `both` the count of ones that a row and a column share, their sum is
 //   4 both - 2 ones(row) + offset(column),  where  offset = bits - 2 ones(column),  less the threshold if PACKED.
@@ -7,24 +7,11 @@
 // do not start on a sector, pass through shared memory.
 #pragma once
 #include "binary.cuh"
+#include "tiles.cuh"
 
 constexpr int OFFSETS = ceil_div(COLUMNS, 32) * 32;  // Offsets are padded to whole patches.
 constexpr bool MISALIGNED = !PACKED && COLUMNS % 8 != 0;
 constexpr int SCRATCH_STRIDE = 44, SCRATCH_WORDS = MISALIGNED ? 16 * SCRATCH_STRIDE : 0;  // For each warp.
-
-// Tiles go down bands of BAND rows of tiles, so that those under way share their operands in the cache.
-template <int HEIGHT, int WIDTH, u32 BAND>
-struct Tile {
-  static constexpr u32 DOWN = ceil_div(ROWS, HEIGHT), ACROSS = ceil_div(COLUMNS, WIDTH), COUNT = DOWN * ACROSS;
-  u32 item;
-  int row, column;
-
-  static DEVICE Tile at(u32 index) {
-    const u32 tile = index % COUNT, top = tile / (BAND * ACROSS) * BAND, within = tile % (BAND * ACROSS);
-    const u32 band = DOWN % BAND == 0 ? BAND : min(BAND, DOWN - top);
-    return {index / COUNT, int(top + within % band) * HEIGHT, int(within / band) * WIDTH};
-  }
-};
 
 // A warp computes a patch of 16 x 32 results as four products of 8 columns, and column n of product j stands for this
 // column of the patch. Lane 4g + q then holds, of rows g and g + 8, four columns from `patch_column(0, 2q + side)` for

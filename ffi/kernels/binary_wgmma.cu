@@ -14,7 +14,7 @@ constexpr bool HOLD = LENGTH < 1 << 16;  // Whether counts fit 16 bits.
 constexpr int WRITING_STEPS = !HOLD ? 1 : STEPS < PATCHES ? STEPS : PATCHES;
 constexpr int LIVE_TILES = STAGES + 2;  // The most that can be loading, multiplying or being written.
 constexpr int WARP_SCRATCH = PACKED ? 16 * PATCHES : MISALIGNED ? SCRATCH_WORDS : 4;
-using Tiles = Tile<128, 256, BAND>;
+using Tiles = BandedTile<ROWS, COLUMNS, 128, 256, BAND>;
 
 // Where a warp's 16 rows of a tile go.
 struct Destination {

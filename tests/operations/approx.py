@@ -94,6 +94,8 @@ KERNEL_CALLS = [
     matmul_call("factors-ragged", "low", np.int8, (65531, 799, 127)),
     matmul_call("raw-weights", (8, 4), np.float32, (4096, 4096, 4096)),
     matmul_call("wide-tiles", "low", np.int8, (4096, 4096, 4096)),
+    matmul_call("dense-floats", (8, 1), np.float32, (4096, 4096, 4096)),
+    matmul_call("dense-codes", "one-term", np.int8, (4095, 4097, 4093)),
     matmul_call("rows", "random", np.int8),
     matmul_call("each-product", (20, 24), np.float32, implementation="cuda_simt"),
     KernelCall(
