@@ -14,7 +14,11 @@ _DETECTORS = ("voltage", "power", "coherency")  # Numbered as in kernels/detect.
 
 @dataclass(frozen=True)
 class Problem:
-    """One batch item: voltages (sample, pol, antenna[,2]) and weights (beam, pol, antenna[,2])."""
+    """One batch item: voltages (sample, pol, antenna[,2]) and weights (beam, pol, antenna[,2]).
+
+    The antennas may be cut into `sections` of `antennas` each, a multiple of 16. Each then gives beam voltages of its
+    own, one section's beams after the other's.
+    """
 
     samples: int
     voltage_pols: int
@@ -24,11 +28,16 @@ class Problem:
     detector: str
     integrate: int
     average: bool
+    sections: int
 
     @classmethod
-    def of(cls, voltages: jax.Array, weights: jax.Array, detector: str, integrate: int, average: bool) -> Self:
+    def of(
+        cls, voltages: jax.Array, weights: jax.Array, detector: str, integrate: int, average: bool, sections: int = 1
+    ) -> Self:
         (samples, voltage_pols, antennas), (beams, weight_pols) = voltages.shape[:3], weights.shape[:2]
-        return cls(samples, voltage_pols, weight_pols, antennas, beams, detector, integrate, average)
+        return cls(
+            samples, voltage_pols, weight_pols, antennas // sections, beams, detector, integrate, average, sections
+        )
 
     @property
     def pols(self) -> int:
@@ -40,7 +49,17 @@ class Problem:
 
     @property
     def constants(self) -> dict[str, int]:
-        sizes = ("samples", "voltage_pols", "weight_pols", "pols", "antennas", "beams", "windows", "integrate")
+        sizes = (
+            "samples",
+            "voltage_pols",
+            "weight_pols",
+            "pols",
+            "antennas",
+            "sections",
+            "beams",
+            "windows",
+            "integrate",
+        )
         constants = {name.upper(): getattr(self, name) for name in sizes}
         return constants | {"DETECTOR": _DETECTORS.index(self.detector), "AVERAGE": int(self.average)}
 
@@ -57,7 +76,7 @@ class Problem:
     def result(self, parts: int = 1) -> jax.ShapeDtypeStruct:
         """What a kernel writes, if it leaves each window as `parts` partial sums."""
         if self.detector == "voltage":
-            return jax.ShapeDtypeStruct((self.beams, self.samples, self.pols), jnp.complex64)
+            return jax.ShapeDtypeStruct((self.sections * self.beams, self.samples, self.pols), jnp.complex64)
         products = (4,) if self.detector == "coherency" else ()
         return jax.ShapeDtypeStruct((self.beams, self.windows * parts, *products), jnp.float32)
 

@@ -106,7 +106,7 @@ class Tiling:
         return Kernel(
             "beamform_int8_deep.cu" if self.deep else "beamform_int8.cu",
             constants,
-            blocks=self.beam_blocks * self.splits,
+            blocks=self.problem.sections * self.beam_blocks * self.splits,
             threads=32 * self.warps,
             shared_bytes=self.shared_bytes,
             maps=maps,
@@ -187,7 +187,7 @@ def _worth_preparing(problem: Problem, items: int) -> bool:
     copied = problem.beams * problem.weight_pols if problem.antennas % 8 else 0
     row_bytes = 2 * items * problem.antennas
     room = scratch_room(row_bytes * problem.samples * problem.voltage_pols)
-    return problem.samples >= 128 and row_bytes * copied <= room
+    return problem.samples >= 128 and problem.sections == 1 and row_bytes * copied <= room
 
 
 def _deep_operands(tiling: Tiling, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -220,10 +220,18 @@ def plan(gpu: Gpu, items: int, problem: Problem) -> Tiling:
 
 
 def beamform(
-    gpu: Gpu, items: int, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
+    gpu: Gpu,
+    items: int,
+    voltages: jax.Array,
+    weights: jax.Array,
+    *,
+    detector: str,
+    integrate: int,
+    average: bool,
+    sections: int,
 ) -> jax.Array:
     """One item's result, for operands that are both int8."""
-    problem = Problem.of(voltages, weights, detector, integrate, average)
-    tiling = plan(gpu, items, problem)
+    problem = Problem.of(voltages, weights, detector, integrate, average, sections)
+    tiling = plan(gpu, items * sections, problem)
     operands = voltages, *(_deep_operands(tiling, weights) if tiling.deep else (weights,))
     return problem.total(launch(gpu, tiling.kernel(), operands, problem.result(tiling.parts)))

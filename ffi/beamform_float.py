@@ -47,16 +47,18 @@ def beamform(
     detector: str,
     integrate: int,
     average: bool,
+    sections: int,
     precision: Precision,
 ) -> jax.Array:
     """One item's beam voltages, power or coherency."""
-    problem = Problem.of(voltages, weights, detector, integrate, average)
+    problem = Problem.of(voltages, weights, detector, integrate, average, sections)
     room = scratch_room(items * (voltages.nbytes + weights.nbytes))
-    swapped = Problem.of(weights, voltages, detector, 1, False)
+    swapped = Problem.of(weights, voltages, detector, 1, False, sections)
     if problem.samples > min(_FEW_SAMPLES, problem.beams // 2) or items * _bytes(swapped.result()) > room:
         return _run(gpu, items, problem, voltages, weights, precision, room)
     # A beam is symmetric in its operands. With few samples, it is the weights that should stream past the others.
-    each = _run(gpu, items, swapped, weights, voltages, precision, room).swapaxes(0, 1)
+    each = _run(gpu, items, swapped, weights, voltages, precision, room)
+    each = jax.lax.collapse(each.reshape(sections, problem.samples, *each.shape[1:]).swapaxes(1, 2), 0, 2)
     return problem.total(each) / integrate if average else problem.total(each)
 
 
@@ -69,7 +71,7 @@ def _run(
 ) -> jax.Array:
     product = Product.of(gpu, problem, voltages, weights, precision)
     tile = _tile(gpu, problem, product)
-    walk = _walk(gpu, items, problem, tile, room)
+    walk = _walk(gpu, items * problem.sections, problem, tile, room)
     threads, columns = 128 * tile.warp_groups, tile.beams * problem.pols // problem.voltage_pols
     constants = {
         "Voltage": product.row_type,
@@ -83,7 +85,7 @@ def _run(
     kernel = Kernel(
         "beamform_float.cu",
         problem.constants | product.constants | constants,
-        blocks=ceil_div(problem.beams, tile.beams) * walk.slices,
+        blocks=problem.sections * ceil_div(problem.beams, tile.beams) * walk.slices,
         threads=threads,
         shared_bytes=tile.shared_bytes,
         wgmma=product.instructions(columns),

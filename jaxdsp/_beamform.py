@@ -1,6 +1,7 @@
 """The beamformers: one operation, whose detector gives beam voltages, power or polarisation products."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 
 from . import _beamform_reference as reference
 from . import _checks, ffi
+from ._beamform_regroup import Beamformer, by_sections, section_antennas
 from ._operation import Implementation, Operation, Site
 from ._tiles import product_in_runs
 from .ffi import beamform as int8_kernel
@@ -18,6 +20,7 @@ from .ffi import beamform_gradient as gradient_kernel
 from .ffi import beamform_simt as simt_kernel
 
 _MANY_SAMPLES = 2**16  # Over all items. With fewer, a gradient is fastest in one kernel.
+_VOLTAGES: dict[str, Any] = {"detector": "voltage", "integrate": 1, "average": False}
 _STATIC = ("integrate", "average", "precision", "implementation")
 
 
@@ -157,9 +160,13 @@ def _reference(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precisi
 def _cuda(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:
     if jnp.complex128 in (x.dtype, w.dtype):
         raise ffi.Unsupported("its kernels take int8 and complex64 operands, and one of these is complex128")
-    if x.dtype == w.dtype == jnp.int8:
-        return int8_kernel.beamform(site.gpu, site.items, x, w, **detection)
-    return float_kernel.beamform(site.gpu, site.items, x, w, precision=precision, **detection)
+    kernel: Callable[..., jax.Array] = int8_kernel.beamform
+    if not x.dtype == w.dtype == jnp.int8:
+        kernel = functools.partial(float_kernel.beamform, precision=precision)
+    form = functools.partial(kernel, site.gpu, site.items)
+    if (size := section_antennas(site, x, w)) == x.shape[2]:
+        return form(x, w, sections=1, **detection)
+    return reference.detected(by_sections(functools.partial(form, **_VOLTAGES), x, w, size), **detection)
 
 
 def _cuda_simt(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision, **detection: Any) -> jax.Array:
@@ -177,25 +184,11 @@ def _pallas(site: Site, x: jax.Array, w: jax.Array, *, precision: lax.Precision,
 
 
 def _weights_pullback_in_xla(
-    site: Site,
-    x: jax.Array,
-    w: jax.Array,
-    cotangent: jax.Array,
-    *,
-    detector: str,
-    integrate: int,
-    average: bool,
-    precision: lax.Precision,
+    site: Site, x: jax.Array, w: jax.Array, cotangent: jax.Array, *, precision: lax.Precision, **detection: Any
 ) -> jax.Array:
     """The weights' cotangent, from stored beam voltages and one product with the complex64 voltages."""
-
-    def detected(y: jax.Array) -> jax.Array:
-        pols = jnp.unstack(y.reshape(len(y), -1, integrate, y.shape[-1]), axis=-1)
-        sums = reference.sum_windows([part for pol in pols for part in (pol.real, pol.imag)], detector)
-        return sums / integrate if average else sums
-
-    y = _cuda(site, x, w, detector="voltage", integrate=1, average=False, precision=precision)
-    (z,) = jax.vjp(detected, y)[1](cotangent)
+    y = _cuda(site, x, w, precision=precision, **_VOLTAGES)
+    (z,) = jax.vjp(functools.partial(reference.detected, **detection), y)[1](cotangent)
     products = product_in_runs(lax.collapse(z.swapaxes(0, 1), 1), lax.collapse(x, 1), 1024)
     by_pols = products.reshape(len(w), -1, *x.shape[1:])
     each = jnp.stack([by_pols[:, pol, pol % x.shape[1]] for pol in range(y.shape[-1])], 1)
@@ -216,7 +209,7 @@ def _cuda_pullback(
 
 
 _sample_power = Operation("sample_power", {"reference": reference.sample_power})
-_beamform = Operation(
+_beamform = Beamformer(
     "beamform",
     {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas},
     pullback={"cuda": _cuda_pullback},

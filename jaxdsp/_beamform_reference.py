@@ -98,15 +98,22 @@ def _windows(voltages: jax.Array, weights: jax.Array, detector: str, on_cpu: boo
     y = [
         part.reshape(-1, *voltages.shape[:2]) for part in _beam_voltages(lax.collapse(voltages, 0, 2), weights, on_cpu)
     ]
-    return sum_windows(y, detector)
+    return _sum_windows(y, detector)
 
 
-def sum_windows(y: Sequence[jax.Array], detector: str) -> jax.Array:
+def _sum_windows(y: Sequence[jax.Array], detector: str) -> jax.Array:
     """The result, from the real and the imaginary part of each pol in turn, each (beam, window, sample)."""
     sums = [terms.sum(-1) for terms in detect(y, detector)]
     if detector == "voltage":
         return lax.complex(jnp.stack(sums[::2], -1), jnp.stack(sums[1::2], -1))
     return functools.reduce(jnp.add, sums) if detector == "power" else jnp.stack(sums, -1)
+
+
+def detected(y: jax.Array, *, detector: str, integrate: int, average: bool) -> jax.Array:
+    """The result, from beam voltages."""
+    pols = jnp.unstack(y.reshape(len(y), -1, integrate, y.shape[-1]), axis=-1)
+    sums = _sum_windows([part for pol in pols for part in (pol.real, pol.imag)], detector)
+    return sums / integrate if average else sums
 
 
 def beamform(

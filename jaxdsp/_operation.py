@@ -63,7 +63,7 @@ class Operation:
         prefer: `(site, *operands, **params)` to the names that the default tries in turn on a GPU.
         merge_rows: How many of the first operands have, like the results, a first axis of rows that do not affect each
             other. A batch that shares the other operands can then run as one tall item.
-        cpu_groups: `(*operands)` to whether a CPU copies a few items at a time out of a batch, to stay in its cache.
+        cpu_groups: An item's operands to whether a CPU copies a few items at a time from a batch, to stay in its cache.
         pullback: Implementations of the reverse derivative that beat the reference's. Each is a function
             `(site, *operands, *cotangents, wrt, **params)` that returns the cotangents of the operands numbered `wrt`.
     """
@@ -98,7 +98,7 @@ class Operation:
             raise ValueError(f"implementation is {implementation!r}, but {self.name} needs None or one of {names}")
         rank = max(operand.ndim - own for operand, own in zip(operands, ranks, strict=True))
         padded = [with_rank(x, rank + own) for x, own in zip(operands, ranks, strict=True)]
-        results = self._bind(padded, rank=rank, implementation=implementation, params=tuple(sorted(params.items())))
+        results = self.bind(padded, rank=rank, implementation=implementation, params=tuple(sorted(params.items())))
         return results[0] if len(results) == 1 else tuple(results)
 
     def explain(self, platform: str, avals: Sequence[Any], *, rank: int, params: tuple, **_: Any) -> str:
@@ -130,7 +130,8 @@ class Operation:
     def _item_function(self, name: str, site: Site, params: Any) -> Callable[..., list[jax.Array]]:
         return lambda *items: jax.tree.leaves(self.implementations[name](site, *items, **dict(params)))
 
-    def _bind(self, operands: Sequence[jax.Array], *, rank: int, **static: Any) -> list[jax.Array]:
+    def bind(self, operands: Sequence[jax.Array], *, rank: int, **static: Any) -> list[jax.Array]:
+        """Applies the primitive to operands with `rank` batch axes each. Calls and `vmap` both come through here."""
         return self.primitive.bind(*align(operands, rank), rank=rank, **static)
 
     @functools.cached_property
@@ -155,7 +156,7 @@ class Operation:
         leading = [
             x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)
         ]
-        results = self._bind(leading, rank=rank + 1, **static)
+        results = self.bind(leading, rank=rank + 1, **static)
         return results, [0] * len(results)
 
     def _lower(
@@ -169,8 +170,9 @@ class Operation:
             site, name = Site(math.prod(batch_shape(operands, rank)), platform), implementation
             if any(operand.size == 0 for operand in operands) or all(aval.size == 0 for aval in ctx.avals_out):
                 site, name = Site(max(site.items, 1), platform), "reference"  # There is nothing to launch.
-            name = name or self._choose(site, _items(operands, rank), dict(params))[0]
-            if platform == "cpu" and name == "reference" and not partitioned and self._cpu_groups(*operands):
+            items = _items(operands, rank)
+            name = name or self._choose(site, items, dict(params))[0]
+            if platform == "cpu" and name == "reference" and not partitioned and self._cpu_groups(*items):
                 group = _group_size([*operands, *ctx.avals_out], rank)
                 if group is not None and group < site.items:
                     return in_groups(functools.partial(apply, rank=rank), operands, rank, group)
@@ -212,7 +214,7 @@ class Operation:
         if any(map(_is_inexact, results)):
             given = [*primals, *(tangents[i] for i in wrt)]
             derivative = (("count", len(primals)), ("params", params), ("wrt", wrt))
-            pushed = list(self._pushforward._bind(given, params=derivative, **static))
+            pushed = list(self._pushforward.bind(given, params=derivative, **static))
         return results, [pushed.pop(0) if _is_inexact(r) else ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]
 
     def _of_some(self, site: Site, primals: Sequence[jax.Array], wrt: Sequence[int], params: tuple) -> Callable:
@@ -234,7 +236,7 @@ class Operation:
         def transpose(cotangents: Sequence[Any], *operands: Any, params: tuple, **static: Any) -> list[Any]:
             count = dict(params)["count"]
             given = [*operands[:count], *map(ad.instantiate_zeros, cotangents)]
-            pulled = zip(self._pullback._bind(given, params=params, **static), operands[count:], strict=True)
+            pulled = zip(self._pullback.bind(given, params=params, **static), operands[count:], strict=True)
             return [None] * count + [sum_to(c, x.aval.shape) if ad.is_undefined_primal(x) else None for c, x in pulled]
 
         operation = _Derivative(f"{self.name}_jvp", {"reference": push})
@@ -257,9 +259,9 @@ class Operation:
 class _Derivative(Operation):
     """Takes its parent's `implementation`. Only "reference" binds it: any other name leaves it the default."""
 
-    def _bind(self, operands: Sequence[jax.Array], *, rank: int, **static: Any) -> list[jax.Array]:
+    def bind(self, operands: Sequence[jax.Array], *, rank: int, **static: Any) -> list[jax.Array]:
         static["implementation"] = "reference" if static["implementation"] == "reference" else None
-        return super()._bind(operands, rank=rank, **static)
+        return super().bind(operands, rank=rank, **static)
 
 
 def _items(operands: Sequence[Any], rank: int) -> list[jax.ShapeDtypeStruct]:

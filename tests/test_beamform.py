@@ -1,6 +1,5 @@
 """The beamformers against NumPy in complex128, which holds sums of int8 operands exactly."""
 
-import dataclasses
 import functools
 
 import jax
@@ -11,8 +10,8 @@ import pytest
 import jaxdsp
 from jaxdsp import _beamform_reference
 from jaxdsp._operation import Site
-from operations.beamform import TOLERANCE, beams, coherency, incoherent, power
-from support import assert_close, complex64, int8
+from operations.beamform import TOLERANCE, beams, coherency, each_way, incoherent, power
+from support import assert_close, complex64, int8, small_gpu
 
 
 def check(detector, x, w, integrate, implementation):
@@ -59,9 +58,11 @@ def operands(rng, samples, pols, antennas, count, integer=True, channels=2):
 )
 def test_int8_of_any_size(implementation, rng, detector, samples, pols, antennas, count, integrate):
     x, w = operands(rng, samples, pols, antennas, count)
-    check(detector, x, w, integrate, implementation)
-    w[1] = np.maximum(w[1], -127)  # Kernels take a shorter path where no weight is -128.
-    check(detector, x, w, integrate, implementation)
+    above = np.stack([w[0], np.maximum(w[1], -127)])  # Kernels take a shorter path where no weight is -128.
+    for way in each_way(implementation, antennas):
+        with way:
+            check(detector, x, w, integrate, implementation)
+            check(detector, x, above, integrate, implementation)
 
 
 @pytest.mark.ragged
@@ -78,6 +79,12 @@ def test_every_pair_of_extremes_is_exact(implementation):
     x = w = np.broadcast_to(pairs[:, None, None], (16, 2, 64, 2))
     check("voltage", x, w, 1, implementation)
     assert jaxdsp.beamform(x, w, implementation=implementation)[0, 0, 0] == 64 * 32768j
+
+
+@pytest.mark.ragged
+def test_a_few_long_sums_are_rounded_once(implementation, rng):
+    x, w = (rng.integers(-128, -120, (n, 1, 4001, 2), np.int8) for n in (5, 3))
+    check("voltage", x, w, 1, implementation)
 
 
 def test_power_beyond_int32(implementation):
@@ -117,13 +124,12 @@ def test_70000_channels(implementation, rng):
 @pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize(
-    ("detector", "antennas", "count"),
-    [("power", 61, 261), ("coherency", 38, 133), ("voltage", 3, 40), ("power", 701, 99)],
+    ("detector", "samples", "antennas", "count"),
+    [("power", 3621, 61, 261), ("coherency", 3621, 38, 133), ("voltage", 3621, 3, 40), ("power", 411, 701, 99)],
 )
-def test_a_block_takes_many_tiles(implementation, rng, detector, antennas, count):
-    """Plans for a GPU of one multiprocessor, on which small operands keep each block busy for long."""
-    with jaxdsp.compile_for(dataclasses.replace(jaxdsp.ffi.usable_gpu(), multiprocessors=1)):
-        check(detector, *operands(rng, 3 * 1207, (2, 2), antennas, count), 3, implementation)
+def test_a_block_takes_many_tiles(implementation, rng, detector, samples, antennas, count):
+    with small_gpu(1):
+        check(detector, *operands(rng, samples, (2, 2), antennas, count), 3, implementation)
 
 
 @pytest.mark.large

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdsp
-from operations.beamform import TOLERANCE, beams
+from operations.beamform import TOLERANCE, beams, each_way
 from operations.beamform_float import cotangents, detected, function, operand
 from support import assert_close, complex64
 
@@ -46,6 +46,10 @@ def operands(rng, case):
     return operand(rng, x_dtype, 2, samples, x_pols, antennas), operand(rng, w_dtype, 2, count, w_pols, antennas)
 
 
+def like(rng, result):
+    return complex64(rng, *result.shape) if result.dtype == F else rng.standard_normal(result.shape, np.float32)
+
+
 def skip_unless_served(implementation, x, w):
     if implementation in ("cuda_simt", "pallas") and x.dtype != w.dtype:
         pytest.skip("the implementation does not serve mixed dtypes")
@@ -63,7 +67,9 @@ def test_sizes_and_windows(case, implementation, rng):
     x, w = operands(rng, case)
     skip_unless_served(implementation, x, w)
     forward, divisor = averaging_even_windows(case, implementation)
-    assert_close(forward(x, w), detected(*case[:2], x, w) / divisor, TOLERANCE)
+    for way in each_way(implementation, case[-1]):
+        with way:
+            assert_close(forward(x, w), detected(*case[:2], x, w) / divisor, TOLERANCE)
 
 
 @cases
@@ -72,13 +78,23 @@ def test_gradients(case, implementation, rng):
         pytest.skip("its gradient is the default's")
     x, w = operands(rng, case)
     forward, divisor = averaging_even_windows(case, implementation)
-    like = jax.eval_shape(forward, x, w)
-    cotangent = complex64(rng, *like.shape) if case[0] == "voltage" else rng.standard_normal(like.shape, np.float32)
+    cotangent = like(rng, jax.eval_shape(forward, x, w))
     pulled = jax.jit(lambda x, w, cotangent: jax.vjp(forward, x, w)[1](cotangent))(x, w, cotangent)
     expected = cotangents(*case[:2], x, w, cotangent)
     for primal, got, wanted in zip((x, w), pulled, expected, strict=True):
         if primal.dtype != np.int8:
             assert_close(got, wanted / divisor, 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize(("detector", "integrate"), [("voltage", 1), ("power", 2), ("coherency", 6)])
+def test_short_items_that_share_weights_join_up_in_chunks(detector, integrate, monkeypatch, rng):
+    monkeypatch.setattr(jaxdsp.ffi, "SCRATCH_BYTES", 0)
+    x, w, forward = complex64(rng, 23, 6, 2, 3), complex64(rng, 5, 2, 3), function(detector, integrate)
+    result, backward = jax.vjp(jax.vmap(forward, (0, None)), x, w)
+    cotangent = like(rng, result)
+    for_x, for_each = cotangents(detector, integrate, x, np.stack([w] * 23), cotangent)
+    assert_close(result, detected(detector, integrate, x, w), TOLERANCE)
+    assert_close(backward(cotangent), (for_x, for_each.sum(0)), 2 * TOLERANCE)
 
 
 def test_antennas_of_very_different_levels(implementation, rng):
@@ -99,7 +115,9 @@ def test_nan_stays_in_its_window_and_beam(implementation, rng):
 def test_a_coherent_sum_does_not_drift(implementation, rng):
     """Tensor cores round toward zero, which adds up when all 2,000 products have the same sign."""
     x, w = (rng.uniform(1, 2, (n, 1, 2000)).astype(np.complex64) for n in (16, 8))
-    assert_close(jaxdsp.beamform(x, w, implementation=implementation), beams(x, w), TOLERANCE)
+    for way in each_way(implementation, 2000):
+        with way:
+            assert_close(jaxdsp.beamform(x, w, implementation=implementation), beams(x, w), TOLERANCE)
 
 
 def test_a_long_window_of_equal_samples_does_not_drift(implementation):

@@ -11,13 +11,15 @@ DEVICE u32 swap_parts(u32 pairs) { return __byte_perm(pairs, 0, 0x2301); }
 struct Block {
   // Blocks that read the same samples are neighbours, so all but one of them find those in the cache.
   const u32 first_beam = blockIdx.x % BEAM_BLOCKS * BLOCK_BEAMS, split = blockIdx.x / BEAM_BLOCKS % SPLITS;
-  const u32 item = blockIdx.x / (BEAM_BLOCKS * SPLITS), warp = warp_index();
+  const u32 section = blockIdx.x / (BEAM_BLOCKS * SPLITS), warp = warp_index();  // Counted over all items.
+  const u32 item = section / SECTIONS, first_byte = section % SECTIONS * ROW_BYTES;
 
   // Warps that multiply or stream weights together run as many rounds as the first of them.
   DEVICE Rows rows(const char* voltages, const Batch& batch, char* rings) const {
     const u32 tile = split * ROUNDS * WARPS + warp, leader = tile - warp % (STREAMED ? WARPS : WGMMA ? 4 : 1);
     const u32 rounds = min((TILES + WARPS - 1 - leader) / WARPS, u32(ROUNDS));
-    return {voltages + batch.item(0, item) * (u64(SAMPLES) * SAMPLE_BYTES), rings + warp * RING_BYTES, tile, rounds};
+    voltages += batch.item(0, item) * (u64(SAMPLES) * SAMPLE_BYTES) + first_byte;
+    return {voltages, rings + warp * RING_BYTES, tile, rounds};
   }
 };
 
@@ -28,7 +30,7 @@ struct Targets {
 
   DEVICE Targets(const Block& block, float* result) {
     const u32 quarter = threadIdx.x % 4, own_beam = block.first_beam + 2 * quarter;
-    first = result + (u64(block.item) * BEAMS + own_beam) * SEGMENTS * RESULT_FLOATS;
+    first = result + (u64(block.section) * BEAMS + own_beam) * SEGMENTS * RESULT_FLOATS;
     // The shuffle hides which beams are padding. If the assembler drops part of a product's sums, it serialises wgmma.
     beams_left = BEAMS % BLOCK_BEAMS ? __shfl_sync(~0u, BEAMS - own_beam, quarter) : BLOCK_BEAMS;
   }

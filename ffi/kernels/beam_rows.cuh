@@ -8,7 +8,8 @@
 #include "detect.cuh"
 #include "mma.cuh"
 
-constexpr int ROW_BYTES = 2 * ANTENNAS, SAMPLE_BYTES = VOLTAGE_POLS * ROW_BYTES, CHUNK_BYTES = 32 * SLICES;
+constexpr int ROW_BYTES = 2 * ANTENNAS, ROW_STRIDE = SECTIONS * ROW_BYTES, SAMPLE_BYTES = VOLTAGE_POLS * ROW_STRIDE;
+constexpr int CHUNK_BYTES = 32 * SLICES;
 constexpr bool ALIGNED = ROW_BYTES % 16 == 0;
 constexpr int LOADED = VOLTAGE_POLS > 1 ? JOINT : 1, GROUPS = POLS / JOINT, TURNS = STEPS * GROUPS * CHUNKS;
 constexpr int PITCH = CHUNK_BYTES + 16, STAGE_BYTES = LOADED * 16 * PITCH, RING_BYTES = STAGES * STAGE_BYTES;
@@ -43,7 +44,7 @@ struct Rows {
     const u32 window = index / PARTS * TILE_SEGMENTS;
     const u32 sample = window * INTEGRATE + index % PARTS * (STEPS * LANES) + step_sample;
     const u32 end = PARTS > 1 ? min(window + 1, u32(WINDOWS)) * INTEGRATE : SAMPLES;
-    return {voltages + u64(sample) * SAMPLE_BYTES + (pol * ROW_BYTES + chunk * CHUNK_BYTES),
+    return {voltages + u64(sample) * SAMPLE_BYTES + (pol * ROW_STRIDE + chunk * CHUNK_BYTES),
             int(end - sample), int(step_sample), ROW_BYTES - int(chunk) * CHUNK_BYTES};
   }
 
@@ -55,19 +56,18 @@ struct Rows {
   // Copies COUNT pieces of every row, from piece FIRST on. It may read a little past a row, which weights of 0 cancel.
   template <u32 FIRST, u32 COUNT>
   static DEVICE void copy_inside(u32 stage, const Place& at) {
-    constexpr u32 COPIERS = COUNT <= 2 ? 2 : COUNT <= 4 ? 4 : 8;  // Lanes to a row. Spare ones repeat a copy.
-    const u32 lane = threadIdx.x % 32, own = lane / COPIERS, piece = FIRST + min(lane % COPIERS, COUNT - 1);
+    constexpr u32 COPIERS = COUNT <= 2 ? 2 : COUNT <= 4 ? 4 : 8;  // Lanes to a row.
+    const u32 lane = threadIdx.x % 32, own = lane / COPIERS, piece = FIRST + lane % COPIERS;
     const char* first = at.first + (row_sample(own) * SAMPLE_BYTES + 16 * piece);
 #pragma unroll
     for (u32 row = 0; row < 16; row += 32 / COPIERS)  // It has no bit in common with `own`, so their offsets add.
 #pragma unroll
       for (u32 pol = 0; pol < LOADED; ++pol) {
-        const char* from = first + (row_sample(row) * SAMPLE_BYTES + pol * ROW_BYTES);
+        const char* from = first + (row_sample(row) * SAMPLE_BYTES + pol * ROW_STRIDE);
         const u32 to = stage + fragment_row(own) * PITCH + 16 * piece + (16 * pol + fragment_row(row)) * PITCH;
         const int bytes = in_window(at, own + row) ? 16 : 0;
         if (!ALIGNED) from = (const char*)(u64(from) & ~15ull);
-        if (PREFETCHING) copy_async_prefetching(to, from, bytes);
-        else copy_async<16>(to, from, bytes);
+        copy_async_if<PREFETCHING>(lane % COPIERS < COUNT, to, from, bytes);
       }
   }
 
@@ -75,13 +75,13 @@ struct Rows {
   static DEVICE void copy_at_end(u32 stage, const Place& at) {
 #pragma unroll 1
     for (u32 done = 0; done < 16 * LOADED * PIECES; done += 32) {
-      const u32 i = min(done + threadIdx.x % 32, 16 * LOADED * PIECES - 1);
+      const u32 i = done + threadIdx.x % 32;
       const u32 piece = i % PIECES, pol = i / PIECES % LOADED, row = i / (PIECES * LOADED);
-      const char* from = at.first + (row_sample(row) * SAMPLE_BYTES + pol * ROW_BYTES);
+      const char* from = at.first + (row_sample(row) * SAMPLE_BYTES + pol * ROW_STRIDE);
       const int offset = 16 * piece - u64(from) % 16;
       const bool exists = int(row_sample(row)) < at.samples && in_window(at, row);
-      copy_async<16>(stage + (16 * pol + fragment_row(row)) * PITCH + 16 * piece, from + offset,
-                     exists ? min(max(at.bytes - offset, 0), 16) : 0);
+      copy_async_if<false>(row < 16, stage + (16 * pol + fragment_row(row)) * PITCH + 16 * piece, from + offset,
+                           exists ? min(max(at.bytes - offset, 0), 16) : 0);
     }
   }
 
@@ -121,7 +121,7 @@ struct Rows {
       } else {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const u32 offset = row_sample(tile_row(lane / 4, half)) * SAMPLE_BYTES + pol * ROW_BYTES;
+          const u32 offset = row_sample(tile_row(lane / 4, half)) * SAMPLE_BYTES + pol * ROW_STRIDE;
           const u32 shift = u64(place(turn).first) + offset;
           const u32* words = (const u32*)(stage + (16 * pol + 8 * half + lane / 4) * PITCH + (shift & 12)) + lane % 4;
 #pragma unroll

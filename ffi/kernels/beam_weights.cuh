@@ -47,7 +47,7 @@ struct Weights {
 #pragma unroll
     for (u32 n = 0, i = first + threadIdx.x; n < THREAD_PIECES; ++n, i += THREADS) {
       const u32 pol = first_pol + i / 8 % COLUMN_PIECES / POL_PIECES, byte = first_byte + i / 8 % POL_PIECES * 16;
-      const char* row = source + (u64(beam_of(i)) * WEIGHT_POLS + pol) * ROW_BYTES;
+      const char* row = source + (u64(beam_of(i)) * WEIGHT_POLS + pol) * ROW_STRIDE;
       const bool exists = i < BUFFER_PIECES && beam_of(i) < beams && byte < ROW_BYTES;
       loaded[n] = exists ? load_antennas<uint4, ROW_BYTES>(row, byte) : uint4{};
     }

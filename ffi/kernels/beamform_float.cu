@@ -21,6 +21,7 @@ constexpr u32 LENGTH = EACH_ROW ? SAMPLES : SPANS, FLOATS = DETECTOR == VOLTAGE 
 // Voltages with one pol meet all the weights' pols in one product.
 constexpr int FAN = POLS / VOLTAGE_POLS, COLUMNS = FAN * TILE_BEAMS, WEIGHT_SETS = WEIGHT_POLS / FAN;
 constexpr int THREAD_BEAMS = TILE_BEAMS / 4;
+constexpr int ROW_STRIDE = SECTIONS * ANTENNAS;
 using Weights = Columns<Weight, COLUMNS>;
 
 // Where a thread's two rows are, in one turn of a span.
@@ -30,14 +31,14 @@ struct Samples {
 
   DEVICE Samples(const Voltage* voltages, u32 span, u32 turn) {
     const u32 offset = (span % PARTS * TURNS + turn) * 2 * LANES + threadIdx.x / 4 % LANES;
-    first = voltages + (u64(span / PARTS) * WINDOW + offset) * (VOLTAGE_POLS * ANTENNAS);
+    first = voltages + (u64(span / PARTS) * WINDOW + offset) * (VOLTAGE_POLS * ROW_STRIDE);
     available = span < SPANS ? int(WINDOW - offset) : 0;
   }
 
   DEVICE void load(Rows<Voltage>& rows, int pol, int chunk) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h)
-      rows.load(h, first + (h * LANES * VOLTAGE_POLS + pol) * ANTENNAS, chunk, available > h * LANES);
+      rows.load(h, first + (h * LANES * VOLTAGE_POLS + pol) * ROW_STRIDE, chunk, available > h * LANES);
   }
 };
 
@@ -102,16 +103,16 @@ struct Detector {
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void kernel(
     const Voltage* voltages, const Weight* weights, float* result, const __grid_constant__ Batch batch) {
   extern __shared__ __align__(128) char tiles[];
-  const u32 item = blockIdx.x / (BEAM_TILES * SLICES), slice = blockIdx.x / BEAM_TILES % SLICES;
-  const u32 first_beam = blockIdx.x % BEAM_TILES * TILE_BEAMS;
-  voltages += batch.item(0, item) * SAMPLES * VOLTAGE_POLS * ANTENNAS;
-  weights += (batch.item(1, item) * BEAMS + first_beam) * WEIGHT_POLS * ANTENNAS;
-  result += u64(item) * BEAMS * LENGTH * FLOATS;
+  const u32 section = blockIdx.x / (BEAM_TILES * SLICES), slice = blockIdx.x / BEAM_TILES % SLICES;
+  const u32 item = section / SECTIONS, first_beam = blockIdx.x % BEAM_TILES * TILE_BEAMS;
+  voltages += batch.item(0, item) * SAMPLES * VOLTAGE_POLS * ROW_STRIDE + section % SECTIONS * ANTENNAS;
+  weights += (batch.item(1, item) * BEAMS + first_beam) * WEIGHT_POLS * ROW_STRIDE + section % SECTIONS * ANTENNAS;
+  result += u64(section) * BEAMS * LENGTH * FLOATS;
 
   auto weight_set = [&](int set) {
     return [=](u32 column, bool& valid) {
       valid = first_beam + column % TILE_BEAMS < BEAMS;
-      return weights + (column % TILE_BEAMS * WEIGHT_POLS + set + column / TILE_BEAMS) * ANTENNAS;
+      return weights + (column % TILE_BEAMS * WEIGHT_POLS + set + column / TILE_BEAMS) * ROW_STRIDE;
     };
   };
 

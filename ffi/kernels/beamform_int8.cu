@@ -149,7 +149,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(
   const Block block;
   const Rows rows = block.rows(voltages, batch, shared + WEIGHT_BYTES);
   rows.start();
-  weights += (batch.item(1, block.item) * BEAMS + block.first_beam) * WEIGHT_POLS * ROW_BYTES;
+  weights += (batch.item(1, block.item) * BEAMS + block.first_beam) * WEIGHT_POLS * ROW_STRIDE + block.first_byte;
   Weights staged{weights, BEAMS - block.first_beam, shared};
   const bool complemented = staged.start();
   // Half of the warps start half a tile late, so that they multiply while the others store their results.

@@ -46,9 +46,15 @@ DEVICE void copy_async(u32 to, const void* from, int valid = BYTES) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(valid) : "memory");
 }
 
-// The same for 16 bytes, which also brings the 256 around them into the L2 cache.
-DEVICE void copy_async_prefetching(u32 to, const void* from, int valid) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+// The same for 16 bytes, in the lanes that are `active`, with no branch. PREFETCH also brings the 256 bytes around them
+// into the L2 cache.
+template <bool PREFETCH>
+DEVICE void copy_async_if(bool active, u32 to, const void* from, int valid) {
+#define COPY_IF(hint)                                                                                       \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global" hint " [%0], [%1], 16, %2;}" \
+               ::"r"(to), "l"(from), "r"(valid), "r"(int(active)) : "memory")
+  if constexpr (PREFETCH) COPY_IF(".L2::256B");
+  else COPY_IF("");
 }
 
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

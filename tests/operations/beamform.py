@@ -1,12 +1,18 @@
+import contextlib
 import functools
 
 import numpy as np
 
 import jaxdsp
 from operations import Entry, KernelCall
-from support import as_complex, complex64, int8
+from support import as_complex, complex64, int8, small_gpu
 
 TOLERANCE = 2e-6
+
+
+def each_way(implementation, antennas):
+    """Contexts in which long sums over antennas are shared among blocks, and in which they are not."""
+    return [contextlib.nullcontext(), *([small_gpu(1)] if implementation == "cuda" and antennas > 100 else [])]
 
 
 def beams(voltages, weights):
