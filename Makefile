@@ -26,7 +26,8 @@ test: install
 # Each buffer gets an allocation of its own, so that an access past its end is seen.
 sanitize: install
 	for tool in memcheck racecheck; do XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool \
-	  --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxdsp $(RUN) -m pytest -q -m ragged -k cuda || exit 1; done
+	  --target-processes application-only --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxdsp \
+	  $(RUN) -m pytest -q -m ragged -k cuda || exit 1; done
 
 benchmark: install
 	$(RUN) -m benchmarks $(ARGS)

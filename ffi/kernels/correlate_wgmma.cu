@@ -52,8 +52,7 @@ DEVICE void prepare(const char* voltages, const Work& work, Rings<DIAGONAL> ring
       columns.transpose(rings.raw_columns(panel), rings.ready_columns(panel));
       if (!DIAGONAL && !rings.ROWS_STAY) rows.transpose(rings.raw_rows(panel), rings.ready_rows(panel));
       fence_async_proxy();
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) barrier_arrive(shared.full + slot);
+      barrier_arrive(shared.full + slot);
     }
     if (const int later = panel + rings.RAW; later < panels) {
       columns.fetch(later, rings.raw_columns(later));
@@ -100,7 +99,7 @@ DEVICE void keep(Visibilities& tile, const int (&sums)[COUNT], bool imaginary, i
 template <bool DIAGONAL, bool SWAPPED>
 DEVICE void multiply(const Work& work, Rings<DIAGONAL> rings, Shared& shared) {
   constexpr int GROUP = DIAGONAL && MIDDLE <= 16 ? 2 : 1;  // Steps of 16 samples that start together. Registers allow no more.
-  const int row = 16 * warp_index() + (SWAPPED ? MIDDLE : 0), lane = threadIdx.x % 32;
+  const int row = 16 * warp_index() + (SWAPPED ? MIDDLE : 0);
   int wide[COLUMNS / 2] = {}, other[(DIAGONAL ? NARROW : COLUMNS) / 2] = {};
   MiddleSums<SWAPPED> middle;
   pin(wide), pin(other);
@@ -127,7 +126,7 @@ DEVICE void multiply(const Work& work, Rings<DIAGONAL> rings, Shared& shared) {
         else multiply_narrow(other, SWAPPED ? plain[i] : turned[i], columns + SWAPPED * (64 * 128 / 16) + 2 * (first + i));
       wgmma_commit();
       wgmma_wait<1>();
-      if (first == 0 && panel > 0 && lane == 0) barrier_arrive(shared.empty + (panel - 1) % rings.READY);
+      if (first == 0 && panel > 0) barrier_arrive(shared.empty + (panel - 1) % rings.READY);
     }
   }
   wgmma_wait<0>();
@@ -150,7 +149,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(
   const u32 start = (shared_address(memory) + 1023) & ~1023;
   const Work work;
   if (threadIdx.x < Rings<true>::READY)
-    barrier_init(shared.full + threadIdx.x, LOADERS), barrier_init(shared.empty + threadIdx.x, MULTIPLIERS / 32);
+    barrier_init(shared.full + threadIdx.x, 32 * LOADERS), barrier_init(shared.empty + threadIdx.x, MULTIPLIERS);
   if (threadIdx.x < WIDTH) shared.column_sums[threadIdx.x] = 0;
   __syncthreads();
 
