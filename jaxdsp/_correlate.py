@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _checks, ffi
 from ._batch import reshape_items
 from ._operation import Implementation, Operation, Site
-from ._tiles import product_in_runs
+from ._tiles import product_in_runs, sum_of_runs
 from ._wide import Wide
 from .ffi import correlate as kernels
 
@@ -166,22 +166,30 @@ def _complex_sums(x: jax.Array) -> jax.Array:
     return lax.complex(*jnp.unstack(_from_gram(jnp.einsum("ti,tj->ij", parts, parts, precision="highest")), axis=-1))
 
 
-def _sum_of_chunks(sums_of: Callable[[jax.Array], Any], add: Callable[..., Any], x: jax.Array, length: int) -> Any:
-    """Adds up `sums_of` each stretch of at most `length` samples."""
-    if len(x) <= length:
-        return sums_of(x)
-    chunks, rest = divmod(len(x), length)
-    chunk = jax.checkpoint(lambda i: sums_of(lax.dynamic_slice_in_dim(x, i * length, length)))
-    return lax.fori_loop(0, chunks, lambda i, sums: add(sums, chunk(i)), sums_of(x[len(x) - rest :]))
+def _is_short(x: jax.Array) -> bool:
+    """Whether a CPU spends more on the result than on the products. float32 holds the sum of 512 int8 samples."""
+    return x.shape[0] <= min(2 * x.shape[1], 512)
+
+
+def _short_sums(x: jax.Array) -> jax.Array:
+    """Visibilities `(input, input, 2)` from one product, which writes them in their final order."""
+    re, im = jnp.unstack(x.astype(jnp.float32), axis=-1)
+    turned = jnp.concatenate([jnp.stack([re, -im], -1), jnp.stack([im, re], -1)])
+    return jnp.einsum("ti,tjc->ijc", jnp.concatenate([re, im]), turned, precision="highest").astype(jnp.int32)
 
 
 def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
     (samples, inputs), on_cpu = x.shape[:2], site.platform == "cpu"
     length = max(_CHUNK_ELEMENTS // max(2 * site.items * inputs, 1), 4 * inputs, 1024)
+    if x.dtype != jnp.int8 and dtype == jnp.complex128:
+        x = x.astype(jnp.complex128)
+
+    def of_run(sums_of: Callable[[jax.Array], Any]) -> Callable[..., Any]:
+        return lambda start, count: sums_of(lax.dynamic_slice_in_dim(x, start, count))
+
     if x.dtype != jnp.int8:
-        x = x.astype(jnp.complex128) if dtype == jnp.complex128 else x
         if on_cpu:  # XLA's real products are faster there than its complex ones.
-            matrix = _sum_of_chunks(_complex_sums, jnp.add, x, length)
+            matrix = sum_of_runs(of_run(_complex_sums), samples, length)
         elif samples > 8 * (run := max(2048, 4 * inputs)):
             matrix = product_in_runs(x, x.conj(), run)
         else:
@@ -190,10 +198,12 @@ def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> j
 
     # XLA's int8 products came out doubled on a GPU, for some short sums. float32 is exact for 1,024 samples.
     sums_of, length = (_int8_sums, min(length, INT32_SAMPLES)) if on_cpu else (_float32_sums, 1024)
-    if samples <= INT32_SAMPLES:
-        sums = _sum_of_chunks(sums_of, jnp.add, x, length)
+    if on_cpu and _is_short(x):
+        sums = _short_sums(x)
+    elif samples <= INT32_SAMPLES:
+        sums = sum_of_runs(of_run(sums_of), samples, length)
     else:
-        sums = _sum_of_chunks(lambda chunk: Wide.of(sums_of(chunk)), Wide.plus, x, length)
+        sums = sum_of_runs(of_run(lambda run: Wide.of(sums_of(run))), samples, length, Wide.plus)
     return _finish(sums, samples, dtype, average)
 
 
@@ -227,5 +237,5 @@ _correlate = Operation(
         "cuda_simt": functools.partial(_cuda, kernels.plan_dp4a),
         "pallas": _pallas,
     },
-    cpu_groups=lambda x: x.dtype != jnp.int8,  # The product reads int8 voltages in place, so a copy only costs.
+    cpu_groups=lambda x: x.dtype != jnp.int8 or _is_short(x),  # A long product reads int8 in place, with no copy.
 )

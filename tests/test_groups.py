@@ -54,3 +54,10 @@ def test_binary_products_take_a_few_rows_or_images_at_a_time(rng):
 def test_thin_truncated_products_take_short_runs_or_few_rows(rng, rows, depth, columns):
     a, b = (rng.integers(-128, 128, shape).astype(np.float32) for shape in [(rows, depth), (depth, columns)])
     assert_close(jaxdsp.approx_matmul(a, b, jaxdsp.Truncated(8)), a.astype(np.int64) @ b.astype(np.int64))
+
+
+@pytest.mark.parametrize("samples", [1, 511, 512, 513])
+def test_correlations_of_few_samples_are_exact_at_the_largest_sums(rng, samples):
+    x = np.where(rng.random((5, samples, 1, 300, 2)) < 0.002, np.int8(-127), np.int8(-128))
+    expected = visibilities(x)
+    assert_close(jaxdsp.correlate(x, dtype=np.int32), np.stack([expected.real, expected.imag], -1))
