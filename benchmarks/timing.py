@@ -39,6 +39,7 @@ def kernel_ms(function: Callable[..., Any], *operands: Any) -> dict[str, float]:
 def milliseconds(function: Callable[..., Any], *operands: Any, dispatch: bool = False) -> float:
     """Wall time. For a GPU call about as short as its dispatch it is device time, unless `dispatch` is to count."""
     wall = wall_ms(function, *operands)
-    if wall < _DISPATCH_MS and not dispatch and jax.default_backend() == "gpu":
-        return sum(kernel_ms(function, *operands).values())
-    return wall
+    if wall >= 2 * _DISPATCH_MS or dispatch or jax.default_backend() != "gpu":
+        return wall
+    device = sum(kernel_ms(function, *operands).values())
+    return device if device < _DISPATCH_MS else wall

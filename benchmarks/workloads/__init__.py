@@ -72,6 +72,15 @@ def random(seed: int, shape: Sequence[int], dtype: Any) -> jax.Array:
     return _resize(values, tuple(shape))
 
 
+def gradient_of(function: Callable[..., Any], operand: int = 1) -> Callable[..., Any]:
+    """An operand's gradient of the first result's energy, which takes a forward and a backward pass."""
+
+    def loss(*operands: jax.Array, **options: Any) -> jax.Array:
+        return (abs(jax.tree.leaves(function(*operands, **options))[0]) ** 2).sum()
+
+    return jax.grad(loss, operand)
+
+
 def collect() -> list[Workload]:
     modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     return [workload for module in modules for workload in module.WORKLOADS]

@@ -25,6 +25,7 @@ _BYTES = np.arange(256).astype(np.int8).astype(np.int64)
 LOW_RANK = jaxdsp.Table(
     np.outer(_BYTES & -8, _BYTES) + sum(np.outer(_BYTES & 1 << i, _BYTES & -8 >> i) for i in range(3)), signed=True
 )
+ONE_TERM = jaxdsp.Table(np.outer(_BYTES & -2, _BYTES & -2), signed=True)  # It has rank 1, like mul8s_1L2H.
 _LEFT, _RIGHT = np.random.default_rng(0).integers(-20, 20, (2, 256, 18))
 MEDIUM_RANK = jaxdsp.Table(_LEFT @ _RIGHT.T, signed=True)
 FULL_RANK = jaxdsp.Table(np.random.default_rng(0).integers(-32768, 32768, (256, 256)), signed=True)
@@ -125,6 +126,9 @@ WORKLOADS = [
     other("trunc-few-rows", SHORT, (16, 4096, 4096)),  # The same attention, a token at a time.
     other("trunc-deep", SHORT, (128, 262144, 128)),
     other("trunc-small", SHORT, (256, 784, 256)),  # An MNIST perceptron.
+    other("trunc-one-term", jaxdsp.Truncated(8), (4096, 4096, 4096)),
+    other("trunc-two-terms", jaxdsp.Truncated(8, 1), (4096, 4096, 4096)),
+    other("table-one-term", ONE_TERM, (4096, 4096, 4096)),
     other("table-low-square", LOW_RANK, (4096, 4096, 4096)),
     other("table-low-bert", LOW_RANK, (2048, 768, 3072)),  # BERT base's feed-forward layer.
     # The patches of 256 images in ResNet-50's first 3 x 3 layer, and of 64 in one of its third stage.

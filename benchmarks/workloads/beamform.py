@@ -27,6 +27,9 @@ def plain_xla(x: jax.Array, w: jax.Array, integrate: int) -> jax.Array:
         re, im = (part.astype(jnp.float32) for part in parts)
         return (re * re + im * im).reshape(*re.shape[:2], -1, integrate).sum((0, 3))
 
+    if len(x) == 1 and x.shape[1] % (64 * 1024) == 0:  # The beams of one long channel would not fit in memory.
+        pieces = plain_xla(x.reshape(64, -1, *x.shape[2:]), jnp.repeat(w, 64, 0), integrate)
+        return lax.collapse(pieces.swapaxes(0, 1), 1)[None]
     return lax.map(one_channel, (x, w), batch_size=8)
 
 
@@ -62,7 +65,7 @@ def row(
     function: Callable[..., Any] = FUNCTIONS[detector]  # type: ignore[assignment]
     if detector != "voltage":
         shape, function = f"{shape} over {integrate:,} samples", functools.partial(function, integrate=integrate)
-    if detector == "power":
+    if detector == "power" and lowest_weight > -128:
         fields |= {"numpy": functools.partial(with_blas, integrate=integrate)}
         fields.setdefault("xla", functools.partial(plain_xla, integrate=integrate))
     return Workload(
@@ -100,6 +103,7 @@ WORKLOADS = [
     other("beam-lwa", 256, 256, channels=16),
     other("beam-chime", 1024, 1024, channels=8, samples=24576, integrate=384),
     other("beam-chime-ragged", 1021, 1000, channels=8, samples=24576, integrate=384, neighbour="beam-chime"),
+    other("beam-one-block", 1024, 64, channels=1, samples=1024),
     other("beam-tiny", 8, 16, channels=4, samples=512),
     other("beam-short", 64, 1024, channels=4096, samples=256),
     Workload(

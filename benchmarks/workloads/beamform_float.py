@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import Workload, random
+from . import Workload, gradient_of, random
 from .beamform import FUNCTIONS
 from .correlate import CHANNEL_HZ
 
@@ -50,9 +50,18 @@ def with_blas(x: jax.Array, w: jax.Array, **detection: Any) -> Callable[[], Any]
     return lambda: [detect(w @ x.swapaxes(1, 2), **detection) for x, w in zip(samples, weights, strict=True)]
 
 
-def gradient_of(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """The weights' gradient of the results' sum of squares, which takes a forward and a backward pass."""
-    return lambda x, w, **options: jax.grad(lambda w: (function(x, w, **options) ** 2).sum())(w)
+def shared_weights(name: str, channels: int, beams: int) -> Workload:
+    """A snapshot of each channel through the same weights, for which XLA takes one product."""
+
+    def operands(shrink: int) -> list[jax.Array]:
+        return [random(0, (channels // shrink, 1, 2, 64), "complex64"), random(1, (beams, 2, 64), "complex64")]
+
+    def plain(x: jax.Array, w: jax.Array) -> jax.Array:
+        return (abs(jnp.einsum("ctpa,bpa->cbtp", x, w, precision="highest")) ** 2).sum(-1)
+
+    shape = f"complex64; {channels:,} channels of one sample, 2 x 64 inputs, {beams:,} beams that they share, power"
+    work = {"bfloat16": 16 * channels * 64 * beams * 6}
+    return Workload(name, shape, FUNCTIONS["power"], operands, plain, work=work, implementations=(), headline=False)  # type: ignore[arg-type]
 
 
 def row(
@@ -141,4 +150,6 @@ WORKLOADS = [
     row("float-complex-512x256", 512, 256, channels=2, dtypes=FLOATS),
     row("float-int8-weights", 64, 256, channels=16, dtypes=("complex64", "int8")),
     row("float-snapshot", 64, 4096, channels=256, samples=1, integrate=1),
+    row("float-one-block", 1024, 64, channels=1, samples=1024, dtypes=FLOATS, cpu_shrink=1),
+    shared_weights("float-shared-weights", 4096, 4096),
 ]

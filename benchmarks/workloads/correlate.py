@@ -1,7 +1,5 @@
 """The correlator and dp4a."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -76,11 +74,6 @@ WORKLOADS = [
     other("corr-chime", 4, 2048, 12288),
     other("corr-snapshots", 4096, 128, 64),
     other("corr-tiny", 4, 8, 256),
-    dataclasses.replace(
-        other("corr-128-vmap", 256, 128, 16384, "corr-128"),
-        function=lambda x, **options: jax.vmap(functools.partial(jaxdsp.correlate, **options))(x),
-        xla=None,
-    ),
     Workload(
         "dp4a",
         "2^28 int8 pairs",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import jaxdsp
 
-from . import Workload, approx, beamform, beamform_float, binary, channelize, correlate, random
+from . import Workload, approx, beamform, beamform_float, binary, channelize, correlate, gradient_of, random
 
 type Function = Callable[..., Any]
 
@@ -51,18 +51,24 @@ def vmapped(base: Workload, shared: int = 0, pieces: int | None = None) -> Workl
     return variant(base, "vmap", f"`vmap` over {f'{pieces} pieces' if pieces else 'channels'}", **fields)
 
 
-def gradient_of(function: Function, operand: int) -> Function:
-    def loss(*operands: jax.Array, **options: Any) -> jax.Array:
-        return (abs(jax.tree.leaves(function(*operands, **options))[0]) ** 2).sum()
+def scanned(base: Workload, pieces: int) -> Workload:
+    """Loops over pieces of the only operand's first axis."""
 
-    return jax.grad(loss, operand)
+    def over(function: Any) -> Function:
+        return lambda x, **options: jax.lax.map(functools.partial(function, **options), x)
+
+    def operands(shrink: int) -> list[jax.Array]:
+        return [x.reshape(pieces, -1, *x.shape[1:]) for x in base.operands(shrink)]
+
+    fields = {"function": over(base.function), "xla": over(base.xla), "operands": operands}
+    return variant(base, "scan", f"`scan` over {pieces} pieces", **fields)
 
 
 def differentiated(base: Workload, xla: Function | None = None) -> Workload:
     """The second operand's gradient of the result's energy. `work` counts the forward pass alone."""
     xla = xla or base.xla
     assert xla is not None
-    fields = {"function": gradient_of(base.function, 1), "xla": gradient_of(xla, 1)}
+    fields = {"function": gradient_of(base.function), "xla": gradient_of(xla)}
     return variant(base, "grad", "with the second operand's gradient", **fields)
 
 
@@ -143,11 +149,12 @@ def streams(name: str, count: int) -> Workload:
 
 BINARY, APPROXIMATE = ("sign-small", "sign-float32"), ("trunc-small", "trunc-8-4")
 WORKLOADS = [
-    *(vmapped(ROWS[name]) for name in ("corr-tiny", "beam-tiny", "flag-25x14", "flag-500x14")),
+    *(vmapped(ROWS[name]) for name in ("corr-tiny", "corr-128", "beam-tiny", "flag-25x14", "flag-500x14")),
     vmapped(dataclasses.replace(ROWS["beam-64x32"], xla=None)),  # XLA takes half a minute to compile it.
     *(vmapped(ROWS[name], shared=1, pieces=4) for name in ("xnor-1024", "xnor-4096", *APPROXIMATE)),
     *(streams(name, 2) for name in ("pfb-short", "pfb-chime")),
-    *(differentiated(ROWS[name]) for name in ("flag-25x14", "flag-500x14")),
+    *(differentiated(ROWS[name]) for name in ("flag-25x14", "flag-500x14", "float-shared-weights")),
+    scanned(ROWS["corr-64"], 8),
     *(differentiated(float_spectra(name)) for name in ("pfb-short", "pfb-chime")),
     *(differentiated(ROWS[name], functools.partial(sign_product, precision="highest")) for name in BINARY),
     *(differentiated(ROWS[name], functools.partial(approximate_product, precision="highest")) for name in APPROXIMATE),
