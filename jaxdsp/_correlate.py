@@ -18,7 +18,6 @@ from ._wide import Wide
 from .ffi import correlate as kernels
 
 INT32_SAMPLES = 65_535  # A sample adds at most 2 * 128**2 to a visibility.
-_HALVES = np.dtype(np.uint32)  # As a result's dtype: the high and the low word of each sum, on one more axis.
 _CHUNK_ELEMENTS = 2**23  # XLA may copy or widen an operand, so the reference takes this many values at a time.
 
 
@@ -62,19 +61,22 @@ def exact_sums(x: jax.Array, implementation: Implementation | None) -> Wide:
     samples = x.shape[-4]
     if samples <= INT32_SAMPLES:
         return Wide.of(correlate(x, dtype=jnp.int32, implementation=implementation))
-    halves = _matrices(x, (), samples, implementation=implementation, dtype=_HALVES, average=False)
-    return Wide(lax.bitcast_convert_type(halves[..., 0], jnp.int32), halves[..., 1])
+    return Wide(*_matrices(x, (), samples, implementation=implementation, dtype=None, average=False))
 
 
-def _matrices(x: jax.Array, windows: tuple[int, ...], length: int, **options: Any) -> jax.Array:
+def _matrices(x: jax.Array, windows: tuple[int, ...], length: int, **options: Any) -> Any:
     """Applies the operation, whose item is one window with its pols and antennas on one axis."""
     *batch, _, pols, antennas = shape = _checks.complex_shape(x)
     item = (length, pols * antennas, *x.shape[len(shape) :])
     matrices = _correlate(reshape_items(x, len(batch), (*windows, *item)), ranks=[len(item)], **options)
     rank = len(batch) + len(windows)
-    # One axis at a time: under vmap, JAX cannot carry an explicit sharding through a reshape that splits two.
-    rows = reshape_items(matrices, rank, (pols, antennas, *matrices.shape[rank + 1 :]))
-    return reshape_items(rows, rank + 2, (pols, antennas, *matrices.shape[rank + 2 :]))
+
+    def split(matrix: jax.Array) -> jax.Array:
+        # One axis at a time: under vmap, JAX cannot carry an explicit sharding through a reshape that splits two.
+        rows = reshape_items(matrix, rank, (pols, antennas, *matrix.shape[rank + 1 :]))
+        return reshape_items(rows, rank + 2, (pols, antennas, *matrix.shape[rank + 2 :]))
+
+    return jax.tree.map(split, matrices)
 
 
 def baselines(visibilities: ArrayLike, *, autos: bool = True) -> tuple[jax.Array, np.ndarray]:
@@ -118,12 +120,10 @@ def _result_dtype(asked: DTypeLike | None, given: np.dtype, samples: int, averag
     return dtype
 
 
-def _finish(sums: jax.Array | Wide, samples: int, dtype: np.dtype, average: bool) -> jax.Array:
-    """The result, from exact sums `(input, input, 2)`."""
-    if not isinstance(sums, Wide) and dtype == jnp.int32:
+def _finish(sums: jax.Array | Wide, samples: int, dtype: np.dtype | None, average: bool) -> jax.Array | Wide:
+    """The result, from exact sums `(input, input, 2)`. With no `dtype` it is those sums."""
+    if dtype is None or dtype == jnp.int32:
         return sums
-    if isinstance(sums, Wide) and dtype == _HALVES:
-        return jnp.stack([lax.bitcast_convert_type(sums.high, jnp.uint32), sums.low], -1)
     if dtype == jnp.complex64:
         pairs = sums.to_float32() if isinstance(sums, Wide) else sums.astype(jnp.float32)
     else:
@@ -178,7 +178,7 @@ def _short_sums(x: jax.Array) -> jax.Array:
     return jnp.einsum("ti,tjc->ijc", jnp.concatenate([re, im]), turned, precision="highest").astype(jnp.int32)
 
 
-def _reference(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
+def _reference(site: Site, x: jax.Array, *, dtype: np.dtype | None, average: bool) -> jax.Array | Wide:
     (samples, inputs), on_cpu = x.shape[:2], site.platform == "cpu"
     length = max(_CHUNK_ELEMENTS // max(2 * site.items * inputs, 1), 4 * inputs, 1024)
     if x.dtype != jnp.int8 and dtype == jnp.complex128:
@@ -212,7 +212,7 @@ def _require_int8(x: jax.Array) -> None:
         raise ffi.Unsupported(f"its kernels take int8 voltages, and these are {x.dtype}")
 
 
-def _cuda(plan: Callable, site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
+def _cuda(plan: Callable, site: Site, x: jax.Array, *, dtype: np.dtype | None, average: bool) -> jax.Array | Wide:
     _require_int8(x)
     samples, inputs, _ = x.shape
     tiling = plan(site.gpu, site.items, samples, inputs)
@@ -221,7 +221,7 @@ def _cuda(plan: Callable, site: Site, x: jax.Array, *, dtype: np.dtype, average:
     return _finish(_total(kernels.partial_sums(site.gpu, tiling, x), samples), samples, dtype, average)
 
 
-def _pallas(site: Site, x: jax.Array, *, dtype: np.dtype, average: bool) -> jax.Array:
+def _pallas(site: Site, x: jax.Array, *, dtype: np.dtype | None, average: bool) -> jax.Array | Wide:
     from .pallas_kernels.correlate import gram
 
     _require_int8(x)
