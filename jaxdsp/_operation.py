@@ -15,7 +15,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from . import ffi
-from ._batch import align, batch_shape, batch_spec, in_groups, map_items, mesh_of, sum_to, with_rank
+from ._batch import align, batch_shape, batch_spec, in_groups, map_items, mesh_of, with_rank
+from ._derivatives import Derivatives
 
 Implementation = Literal["reference", "cuda", "cuda_simt", "pallas"]
 FASTEST_FIRST = ("cuda", "cuda_simt", "reference")
@@ -79,13 +80,14 @@ class Operation:
         pullback: Mapping[str, ItemFunction] | None = None,
     ) -> None:
         self.name, self.implementations, self.prefer, self.merge_rows = name, implementations, prefer, merge_rows
-        self._cpu_groups, self._fast_pullbacks = cpu_groups, pullback or {}
+        self._cpu_groups = cpu_groups
         self.primitive = primitive = Primitive(name)
         primitive.multiple_results = True
         primitive.def_impl(self._run)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
-        ad.primitive_jvps[primitive] = self._jvp
+        derivatives = Derivatives(primitive, implementations["reference"], pullback or {}, _Derivative)
+        ad.primitive_jvps[primitive] = derivatives.jvp
         mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
         for platform in ("cpu", "cuda"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
@@ -204,57 +206,6 @@ class Operation:
         if partitioned and platform == "cuda":
             raise ValueError(f"{problem}: it runs on one device, or inside shard_map")
 
-    # The derivatives are operations too. So they batch and shard as this one does, keep only its operands for the
-    # backward pass, and have derivatives of their own.
-
-    def _jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, params: tuple, **static: Any) -> tuple:
-        results = self.primitive.bind(*primals, params=params, **static)
-        wrt = tuple(i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero)
-        pushed: list[jax.Array] = []
-        if any(map(_is_inexact, results)):
-            given = [*primals, *(tangents[i] for i in wrt)]
-            derivative = (("count", len(primals)), ("params", params), ("wrt", wrt))
-            pushed = list(self._pushforward.bind(given, params=derivative, **static))
-        return results, [pushed.pop(0) if _is_inexact(r) else ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]
-
-    def _of_some(self, site: Site, primals: Sequence[jax.Array], wrt: Sequence[int], params: tuple) -> Callable:
-        """The reference's floating-point results, as a function of the operands numbered `wrt`."""
-
-        def function(*some: jax.Array) -> list[jax.Array]:
-            operands = [some[wrt.index(i)] if i in wrt else primal for i, primal in enumerate(primals)]
-            return list(filter(_is_inexact, self._item_function("reference", site, params)(*operands)))
-
-        return function
-
-    @functools.cached_property
-    def _pushforward(self) -> "Operation":
-        def push(site: Site, *items: jax.Array, wrt: tuple[int, ...], count: int, params: tuple) -> Any:
-            return jax.jvp(
-                self._of_some(site, items[:count], wrt, params), tuple(items[i] for i in wrt), items[count:]
-            )[1]
-
-        def transpose(cotangents: Sequence[Any], *operands: Any, params: tuple, **static: Any) -> list[Any]:
-            count = dict(params)["count"]
-            given = [*operands[:count], *map(ad.instantiate_zeros, cotangents)]
-            pulled = zip(self._pullback.bind(given, params=params, **static), operands[count:], strict=True)
-            return [None] * count + [sum_to(c, x.aval.shape) if ad.is_undefined_primal(x) else None for c, x in pulled]
-
-        operation = _Derivative(f"{self.name}_jvp", {"reference": push})
-        ad.primitive_transposes[operation.primitive] = transpose
-        return operation
-
-    @functools.cached_property
-    def _pullback(self) -> "Operation":
-        def pull(site: Site, *items: jax.Array, wrt: tuple[int, ...], count: int, params: tuple) -> Any:
-            _, backward = jax.vjp(self._of_some(site, items[:count], wrt, params), *(items[i] for i in wrt))
-            return backward(list(items[count:]))
-
-        def adapt(fast: ItemFunction) -> ItemFunction:
-            return lambda site, *items, wrt, count, params: fast(site, *items, wrt=wrt, **dict(params))
-
-        fast = {name: adapt(function) for name, function in self._fast_pullbacks.items()}
-        return _Derivative(f"{self.name}_vjp", {"reference": pull, **fast})
-
 
 class _Derivative(Operation):
     """Takes its parent's `implementation`. Only "reference" binds it: any other name leaves it the default."""
@@ -274,10 +225,6 @@ def _group_size(arrays: Sequence[Any], rank: int) -> int | None:
     if any(array.size == 0 for array in arrays) or item_bytes > _MAX_COPIED_BYTES:
         return None
     return max(1, _GROUP_BYTES // item_bytes)
-
-
-def _is_inexact(array: jax.Array) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def _without_mesh() -> Any:
