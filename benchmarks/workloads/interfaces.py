@@ -60,7 +60,7 @@ def scanned(base: Workload, pieces: int) -> Workload:
     def operands(shrink: int) -> list[jax.Array]:
         return [x.reshape(pieces, -1, *x.shape[1:]) for x in base.operands(shrink)]
 
-    fields = {"function": over(base.function), "xla": over(base.xla), "operands": operands}
+    fields = {"function": over(base.function), "xla": over(base.xla), "operands": operands, "eager": False}
     return variant(base, "scan", f"`scan` over {pieces} pieces", **fields)
 
 
@@ -72,10 +72,10 @@ def differentiated(base: Workload, xla: Function | None = None) -> Workload:
     return variant(base, "grad", "with the second operand's gradient", **fields)
 
 
-def approximate_product(a: jax.Array, b: jax.Array, precision: Any = None) -> jax.Array:
-    """Plain JAX's approximate product, with the exact one's derivatives. XLA drops the exact value."""
+def approximate_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Plain JAX's approximate product, with the exact one's derivatives in float32. XLA drops the exact value."""
     product = jax.custom_jvp(functools.partial(approx.plain_xla, approx.SHORT))
-    exact = functools.partial(jnp.matmul, precision=precision)
+    exact = functools.partial(jnp.matmul, precision="highest")
     product.defjvp(lambda primals, tangents: (product(*primals), jax.jvp(exact, primals, tangents)[1]))
     return product(a, b)
 
@@ -157,7 +157,7 @@ WORKLOADS = [
     scanned(ROWS["corr-64"], 8),
     *(differentiated(float_spectra(name)) for name in ("pfb-short", "pfb-chime")),
     *(differentiated(ROWS[name], functools.partial(sign_product, precision="highest")) for name in BINARY),
-    *(differentiated(ROWS[name], functools.partial(approximate_product, precision="highest")) for name in APPROXIMATE),
+    *(differentiated(ROWS[name], approximate_product) for name in APPROXIMATE),
 ]
 if importlib.util.find_spec("flax"):
     for name in BINARY:
