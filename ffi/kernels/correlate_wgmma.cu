@@ -53,6 +53,7 @@ DEVICE void prepare(const char* voltages, const Work& work, Rings<DIAGONAL> ring
       if (!DIAGONAL && !rings.ROWS_STAY) rows.transpose(rings.raw_rows(panel), rings.ready_rows(panel));
       fence_async_proxy();
       barrier_arrive(shared.full + slot);
+      __syncwarp();  // The next copies overwrite bricks that other lanes have just read.
     }
     if (const int later = panel + rings.RAW; later < panels) {
       columns.fetch(later, rings.raw_columns(later));
