@@ -132,13 +132,8 @@ def multiply(
     other_bytes, stage_bytes = 10 * 1024, 128 * (height + width)
     stages = (gpu.shared_bytes - other_bytes) // stage_bytes
     shared_bytes = stages * stage_bytes + other_bytes
-    constants: dict[str, Any] = common | {
-        "Sum": "float" if plan.floats else "int",
-        "ROWS": rows,
-        "DOWN": down,
-        "ACROSS": across,
-    }
-    constants |= {"TILE_COLUMNS": width, "ADD": False}
+    constants: dict[str, Any] = common | {"Sum": "float" if plan.floats else "int", "ADD": False}
+    constants |= {"ROWS": rows, "DOWN": down, "ACROSS": across, "TILE_COLUMNS": width}
     kernel = Kernel(
         "approx_dense.cu",
         constants | {"STAGES": stages, "SHARED_BYTES": shared_bytes},

@@ -27,6 +27,7 @@ type Multiplier = Truncated | Table
 _CACHE_BYTES = 2 * 2**20  # What intermediate arrays may take on the CPU, where they should stay in its cache.
 _RUN = 1024  # Elements of K in one of the reference's float matmuls.
 _FEW_ROWS = 96  # Below this, expanding a table costs more than looking every product up.
+_FEW_COLUMNS = 2  # They leave a kernel's tile nearly empty, so XLA's gather is faster.
 
 
 def _rows_that_fit(site: Site, row_bytes: int, fewest: int = 1) -> int:
@@ -131,7 +132,11 @@ def _pallas(site: Site, a: jax.Array, b: jax.Array, *, multiplier: Multiplier) -
 def _prefer_matmul(site: Site, a: Any, b: Any, *, multiplier: Multiplier) -> tuple[str, ...]:
     if isinstance(multiplier, Truncated):
         return "cuda", "reference"  # Even with no tensor cores, a few float32 matmuls beat emulating each product.
-    return FASTEST_FIRST[1:] if _is_looked_up(multiplier, a) and a.shape[0] < _FEW_ROWS else FASTEST_FIRST
+    if not _is_looked_up(multiplier, a):
+        return FASTEST_FIRST
+    if b.shape[-1] <= _FEW_COLUMNS:
+        return ("reference",)
+    return FASTEST_FIRST[1:] if a.shape[0] < _FEW_ROWS else FASTEST_FIRST
 
 
 def _in_parts(

@@ -36,6 +36,15 @@ def test_vmap_adds_no_launch(entry, name, rng):
     assert batched.count("stablehlo.while") <= alone.count("stablehlo.while")
 
 
+@pytest.mark.parametrize(("columns", "launches"), [(1, 0), (2, 0), (3, 1)])
+def test_a_table_with_no_factors_is_gathered_for_few_columns(columns, launches, rng):
+    table = jaxdsp.Table(rng.integers(-32768, 32768, (256, 256)), signed=True)
+    operands = (jax.ShapeDtypeStruct(shape, np.int8) for shape in [(65536, 800), (800, columns)])
+    with pretend_gpu():
+        text = lower_for_cuda(functools.partial(jaxdsp.approx_matmul, multiplier=table), *operands)
+    assert count_launches(text) == launches
+
+
 def kernels_of(call, capability):
     """The `(source, name, architecture)` of each kernel that `call` launches on such a GPU."""
     kernels = []
