@@ -2,6 +2,7 @@
 
 import functools
 
+import approx_oracle
 import jax
 import numpy as np
 import pytest
@@ -37,8 +38,8 @@ def test_vmap_adds_no_launch(entry, name, rng):
 
 
 @pytest.mark.parametrize(("columns", "launches"), [(1, 0), (2, 0), (3, 1)])
-def test_a_table_with_no_factors_is_gathered_for_few_columns(columns, launches, rng):
-    table = jaxdsp.Table(rng.integers(-32768, 32768, (256, 256)), signed=True)
+def test_a_table_with_no_factors_is_gathered_for_few_columns(columns, launches):
+    table = approx_oracle.multiplier("random")
     operands = (jax.ShapeDtypeStruct(shape, np.int8) for shape in [(65536, 800), (800, columns)])
     with pretend_gpu():
         text = lower_for_cuda(functools.partial(jaxdsp.approx_matmul, multiplier=table), *operands)
