@@ -37,6 +37,11 @@ class Gpu:
     def architecture(self) -> str:
         return f"sm_{self.capability}{'a' if self.wgmma else ''}"
 
+    def pairs(self, tiles_down: int) -> tuple[int, int]:
+        """PAIR of kernels/pair.cuh for so many rows of tiles, and the most persistent blocks that make whole pairs."""
+        pair = 2 if tiles_down % 2 == 0 and self.multiprocessors > 1 else 1
+        return pair, self.multiprocessors // pair * pair
+
     def require(self, capability: int) -> None:
         if self.capability < capability:
             raise Unsupported(

@@ -32,11 +32,9 @@ def simt(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, *th
 
 
 def _suits_direct(gpu: Gpu, items: int, product: Product) -> bool:
-    """Whether preparing the operands would cost more than it saves, and the sums need not be split among blocks."""
+    """Whether preparing the operands would cost more than it saves."""
     blocks = items * product.tiles(32, 32)
-    if product.words < 8 or (blocks < gpu.multiprocessors and binary_mma.count_parts(gpu, items, product) > 1):
-        return False
-    return product.rows <= 64 or blocks * product.words <= 512 * gpu.multiprocessors
+    return product.words >= 8 and (product.rows <= 64 or blocks * product.words <= 512 * gpu.multiprocessors)
 
 
 def _suits_wgmma(gpu: Gpu, items: int, product: Product) -> bool:
@@ -54,28 +52,32 @@ def _suits_wgmma(gpu: Gpu, items: int, product: Product) -> bool:
 
 
 def _direct(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array) -> jax.Array:
-    patches = min(4, ceil_div(product.rows, 16))
-    while patches > 1 and items * product.tiles(16 * patches, 32) < gpu.multiprocessors:
+    patches, most_parts = min(4, ceil_div(product.rows, 16)), product.most_parts(256)
+    while patches > 1 and items * most_parts * product.tiles(16 * patches, 32) < gpu.multiprocessors:
         patches //= 2
+    tiles = product.tiles(16 * patches, 32)
+    parts = max(1, min(most_parts, gpu.multiprocessors // (items * tiles)))
     warps = min(16 // patches, ceil_div(product.words, 16))
-    constants = product.constants | {"PATCHES_DOWN": patches, "WARPS": warps}
-    kernel = Kernel("binary_direct.cu", constants, product.tiles(16 * patches, 32), 32 * warps)
-    return launch(gpu, kernel, kernel_operands(a, b, *thresholds), product.result)
+    launched, result = product.in_parts(parts) if parts > 1 else (product, product.result)
+    constants = launched.constants | {"PATCHES_DOWN": patches, "WARPS": warps, "PARTS": parts}
+    kernel = Kernel("binary_direct.cu", constants, parts * tiles, 32 * warps)
+    sums = launch(gpu, kernel, kernel_operands(a, b, *thresholds), result)
+    return product.total(gpu, sums, product.threshold_offsets(*thresholds)) if parts > 1 else sums
 
 
 def _wgmma(gpu: Gpu, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array) -> jax.Array:
     a, turned, ones, offsets = _prepare(gpu, product, a.reshape(product.rows, product.words), b, *thresholds)
-    stages = 4
+    stages, (pair, max_blocks) = 4, gpu.pairs(ceil_div(product.rows, 128))
     kernel = Kernel(
         "binary_wgmma.cu",
-        product.constants | {"STAGES": stages, "BAND": 4},
+        product.constants | {"STAGES": stages, "BAND": 4, "PAIR": pair},
         blocks=product.tiles(128, 256),
         threads=384,
         shared_bytes=stages * (128 + 256) * 128 + 1024,
-        max_blocks=gpu.multiprocessors,
+        max_blocks=max_blocks,
         maps=(
             TensorMap(0, (len(a), 4 * a.shape[1]), (128, 128)),
-            TensorMap(1, (len(turned), 4 * turned.shape[1]), (256, 128)),
+            TensorMap(1, (len(turned), 4 * turned.shape[1]), (256 // pair, 128)),
         ),
         wgmma={"and_popc": "m64n256k256.s32.b1.b1.and.popc"},
     )

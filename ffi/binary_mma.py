@@ -1,6 +1,5 @@
 """Plans the tiled `mma.sync` product of packed signs, which serves every shape."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -10,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from . import Gpu, Kernel, ceil_div, launch
-from .binary_pack import pack
 from .binary_problem import Product
 
 
@@ -28,22 +26,18 @@ class _Tile(NamedTuple):
 
 
 def multiply(gpu: Gpu, items: int, product: Product, a: jax.Array, b: jax.Array, *thresholds: jax.Array) -> jax.Array:
-    offsets, parts = _offsets(product, b, *thresholds), count_parts(gpu, items, product)
+    offsets, parts = _offsets(product, b, *thresholds), _count_parts(gpu, items, product)
     tile = _choose_tile(gpu, items * parts, product)
     if parts == 1:
         return launch(gpu, _kernel(product, tile, 1), [a, b, offsets], product.result)
-    kernel = _kernel(dataclasses.replace(product, dtype=jnp.int32), tile, parts)
-    result = jax.ShapeDtypeStruct((parts, product.rows, product.columns), jnp.int32)
-    partial = launch(gpu, kernel, [a, b, jnp.zeros_like(offsets)], result)
-    sums = partial.sum(0, dtype=jnp.int32) + offsets[0, :, : product.columns]
-    return pack(gpu, sums, 1) if product.packed else sums.astype(product.dtype)
+    plain, result = product.in_parts(parts)
+    partial = launch(gpu, _kernel(plain, tile, parts), [a, b, jnp.zeros_like(offsets)], result)
+    return product.total(gpu, partial, offsets[0, 0, : product.columns])
 
 
-def count_parts(gpu: Gpu, items: int, product: Product) -> int:
+def _count_parts(gpu: Gpu, items: int, product: Product) -> int:
     """Among how many blocks to share a tile's words, where tiles alone would leave most of the GPU idle."""
-    if not product.is_matrix or product.words < 2048:
-        return 1
-    return max(1, min(product.words // 128, 2 * gpu.multiprocessors // (items * product.tiles(128, 128))))
+    return max(1, min(product.most_parts(128), 2 * gpu.multiprocessors // (items * product.tiles(128, 128))))
 
 
 def _choose_tile(gpu: Gpu, items: int, product: Product) -> _Tile:
@@ -71,7 +65,7 @@ def _kernel(product: Product, tile: _Tile, parts: int) -> Kernel:
     )
 
 
-def _offsets(product: Product, b: jax.Array, thresholds: jax.Array | None = None) -> jax.Array:
+def _offsets(product: Product, b: jax.Array, *thresholds: jax.Array) -> jax.Array:
     """What each column adds to its sums, for each kind of window: `(y kind, x kind, columns padded to 32)`."""
     taps = b.reshape(product.y.window, product.x.window, -1, product.columns)
     used = np.full((taps.shape[2], 1), 2**32 - 1, np.uint32)
@@ -81,7 +75,5 @@ def _offsets(product: Product, b: jax.Array, thresholds: jax.Array | None = None
     inside = product.y.border()[2][:, None, :, None] & product.x.border()[2][None, :, None, :]
     factors = np.where(inside, 1, -product.pad_value).astype(np.int32)
     offsets = (factors[..., None] * (product.length - 2 * ones)[None, None]).sum((2, 3), dtype=jnp.int32)
-    if thresholds is not None:
-        most = product.taps * product.length
-        offsets -= jnp.clip(thresholds, -most, most + 1)[None, None]
+    offsets += product.threshold_offsets(*thresholds)[None, None]
     return jnp.pad(offsets, ((0, 0), (0, 0), (0, -product.columns % 32)))

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from . import Unsupported, ceil_div
+from . import Gpu, Unsupported, ceil_div
+from .binary_pack import pack
 
 
 class Axis(NamedTuple):
@@ -95,6 +96,25 @@ class Product:
 
     def tiles(self, rows: int, columns: int) -> int:
         return ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
+
+    def threshold_offsets(self, thresholds: jax.Array | None = None) -> jax.Array:
+        """What each column adds to its sums so that their signs are the packed result. Nothing overflows."""
+        most = self.taps * self.length
+        return jnp.zeros(self.columns, jnp.int32) if thresholds is None else -jnp.clip(thresholds, -most, most + 1)
+
+    def most_parts(self, words: int) -> int:
+        """Among how many blocks a sum can be shared, so many `words` each. Sharing a short one does not pay."""
+        return self.words // words if self.is_matrix and self.words >= 2048 else 1
+
+    def in_parts(self, parts: int) -> tuple[Self, jax.ShapeDtypeStruct]:
+        """The product and the result of a kernel that shares each sum among `parts` blocks."""
+        partial = jax.ShapeDtypeStruct((parts, self.rows, self.columns), jnp.int32)
+        return dataclasses.replace(self, dtype=jnp.int32), partial
+
+    def total(self, gpu: Gpu, partial: jax.Array, offsets: jax.Array) -> jax.Array:
+        """The result, from such a kernel's and each column's offset."""
+        sums = partial.sum(0, dtype=jnp.int32) + offsets[None]
+        return pack(gpu, sums, 1) if self.packed else sums.astype(self.dtype)
 
 
 def kernel_operands(a: jax.Array, b: jax.Array, thresholds: jax.Array | None = None) -> list[jax.Array]:

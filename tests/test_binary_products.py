@@ -30,7 +30,9 @@ def check_xnor_matmul(m, k, n, implementation, rng):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (4, 16, 7), (6, 31, 33), (1, 33, 65), (4, 511, 3), (6, 513, 35), (70, 1100, 132)], ids=str
+    "shape",
+    [(1, 1, 1), (4, 16, 7), (6, 31, 33), (1, 33, 65), (4, 511, 3), (6, 513, 35), (70, 1100, 132), (3, 100001, 5)],
+    ids=str,
 )
 def test_xnor_matmul_ignores_spare_bits(shape, implementation, rng):
     check_xnor_matmul(*shape, implementation, rng)
@@ -53,6 +55,7 @@ def large_tiles(implementation):
         (200, 65535, 500),
         (200, 65536, 504),
         pytest.param((20, 70001, 31), marks=pytest.mark.ragged),
+        pytest.param((130, 70001, 70), marks=pytest.mark.ragged),
         (1000, 200, 66),
         (3000, 1024, 10),
         pytest.param((63, 5000, 101), marks=pytest.mark.ragged),

@@ -5,16 +5,17 @@
 // Such a product takes as long as reading b, or as one round trip to memory. So a block takes 32 columns, its warps
 // split the words among them, and operands go straight from global memory to tensor cores. Those are nearly idle, and
 // count the signs that differ with two AND products, which spares counting the operands' ones.
+// A long sum is shared among PARTS blocks, and the result is then (PARTS, ROWS, COLUMNS) for the caller to add up.
 #include "binary.cuh"
 #include "mma.cuh"
 
 constexpr int TILE_ROWS = 16 * PATCHES_DOWN, ROW_TILES = ceil_div(ROWS, TILE_ROWS);
-constexpr int TILES = ROW_TILES * ceil_div(COLUMNS, 32);
+constexpr int TILES = ROW_TILES * ceil_div(COLUMNS, 32), STEPS = ceil_div(WORDS, 16 * WARPS * PARTS);
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
     const u32* a, const u32* b, const int* thresholds, u32* out, const __grid_constant__ Batch batch) {
   __shared__ __align__(16) int partial[WARPS][TILE_ROWS][36];
-  const u32 item = blockIdx.x / TILES, tile = blockIdx.x % TILES;
+  const u32 item = blockIdx.x / TILES / PARTS, part = blockIdx.x / TILES % PARTS, tile = blockIdx.x % TILES;
   const int lane = threadIdx.x % 32, g = lane / 4, q = lane % 4, warp = warp_index();
   const int tile_row = tile % ROW_TILES * TILE_ROWS, tile_column = tile / ROW_TILES * 32;
   const int column = tile_column + 4 * g;
@@ -24,8 +25,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
   // Any order will do if it is kept throughout. So a lane takes four words in a row, and four columns, one a product.
   int differing[PATCHES_DOWN][4][4] = {};
 #pragma unroll(PATCHES_DOWN <= 2 ? 2 : 1)
-  for (int step = 0; step < ceil_div(WORDS, 16 * WARPS); ++step) {
-    const int first = 16 * (step * WARPS + warp) + 4 * q;
+  for (int step = 0; step < STEPS; ++step) {
+    const int first = 16 * ((part * STEPS + step) * WARPS + warp) + 4 * q;
     u32 columns[4][4], rows[PATCHES_DOWN][2][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -64,6 +65,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, 1) void kernel(
     int total = 0;
 #pragma unroll
     for (int i = 0; i < WARPS; ++i) total += partial[i][row][lane];
-    store_row(out + item * RESULT_SIZE, thresholds, tile_row + row, tile_column, LENGTH - 2 * total);
+    store_row(out + blockIdx.x / TILES * RESULT_SIZE, thresholds, tile_row + row, tile_column,
+              (part ? 0 : LENGTH) - 2 * total);
   }
 }

@@ -1,13 +1,14 @@
 // Large matrix products of packed signs on Hopper, from the operands of binary_prepare.cu.
 //
 // Blocks are persistent. One thread feeds tiles of 128 x 256 results through the copy engine, 1,024 bits at a step, and
-// two warp groups multiply them with one AND product (binary_patch.cuh).
+// two warp groups multiply them with one AND product (binary_patch.cuh). A PAIR of blocks takes two tiles, one above the
+// other (pair.cuh).
 //
 // Writing a tile takes about as long as computing it. So a finished tile's counts stay in registers, two to a word, and
 // are written a patch at a time while the tensor cores work on the next tile. A warp has only the other group's four
 // products to do that in, too little for a trip to memory, so the offsets come with the tile's first step.
 #include "binary_patch.cuh"
-#include "hopper.cuh"
+#include "pair.cuh"
 
 constexpr int A_BYTES = 128 * 128, STAGE_BYTES = A_BYTES + 256 * 128, STEPS = ceil_div(WORDS, 32), PATCHES = 8;
 constexpr bool HOLD = LENGTH < 1 << 16;  // Whether counts fit 16 bits.
@@ -23,7 +24,7 @@ struct Destination {
   RowTerms terms[2];
 };
 
-extern "C" __global__ __launch_bounds__(384, 1) void kernel(
+extern "C" __global__ __cluster_dims__(PAIR, 1, 1) __launch_bounds__(384, 1) void kernel(
     const void*, const void*, const int* ones, const int* offsets, u32* out, const __grid_constant__ Batch batch,
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap turned) {
   extern __shared__ char shared[];
@@ -31,10 +32,10 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(
   __shared__ __align__(16) int tile_offsets[LIVE_TILES][256];
   __shared__ __align__(16) u32 scratch[8][WARP_SCRATCH];
   const u32 stages = (shared_address(shared) + 1023) & ~1023, tiles = Tiles::COUNT * batch.count;
-  const int lane = threadIdx.x % 32, warp = warp_index();
-  if (threadIdx.x < STAGES) barrier_init(full + threadIdx.x, 1), barrier_init(empty + threadIdx.x, 8);
+  const int warp = warp_index();
+  if (threadIdx.x < STAGES) barrier_init(full + threadIdx.x, 1), barrier_init(empty + threadIdx.x, 8 * PAIR);
   fence_async_proxy();
-  __syncthreads();
+  pair_sync();
 
   u32 turn = 0;
   if (warp >= 8) {
@@ -50,7 +51,9 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(
           barrier_wait(empty + s, (turn / STAGES & 1) ^ 1);
           barrier_expect(full + s, STAGE_BYTES + offset_bytes);
           load_box(stages + s * STAGE_BYTES, full + s, a, 128 * step, tile.row, a_item);
-          load_box(stages + s * STAGE_BYTES + A_BYTES, full + s, turned, 128 * step, tile.column, tile.item);
+          const u32 own = pair_rank() * (256 / PAIR);
+          pair_load_box(stages + s * STAGE_BYTES + A_BYTES + 128 * own, full + s, turned, 128 * step, tile.column + own,
+                        tile.item);
           if (step == 0) load_bulk(shared_address(tile_offsets[n % LIVE_TILES]), full + s, own_offsets, offset_bytes);
         }
       }
@@ -61,9 +64,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(
     Destination to = {.column = COLUMNS, .terms = {{0, tile_offsets[0]}, {0, tile_offsets[0]}}};  // Nowhere yet.
     if (warp >= 4) arrive_threads<256>(1);  // The groups take turns, at barriers 1 and 2.
 
-    auto release_last = [&] {
-      if (lane == 0) barrier_arrive(empty + (turn - 1) % STAGES);
-    };
+    auto release_last = [&] { pair_arrive(empty + (turn - 1) % STAGES); };
     auto multiply = [&](bool first) {
       const u32 stage = stages + turn % STAGES * STAGE_BYTES;
       barrier_wait(full + turn % STAGES, turn / STAGES & 1);
@@ -128,5 +129,6 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(
     }
     if constexpr (HOLD) write(0, PATCHES);
     if (warp < 4) sync_threads<256>(1);  // The turn that the other group handed over last.
+    if constexpr (PAIR > 1) pair_sync();
   }
 }
