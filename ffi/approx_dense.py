@@ -132,7 +132,8 @@ def multiply(
     other_bytes, stage_bytes = 10 * 1024, 128 * (height + width)
     stages = (gpu.shared_bytes - other_bytes) // stage_bytes
     shared_bytes = stages * stage_bytes + other_bytes
-    constants: dict[str, Any] = common | {"Sum": "float" if plan.floats else "int", "ADD": False}
+    pair, max_blocks = gpu.pairs(down)
+    constants: dict[str, Any] = common | {"Sum": "float" if plan.floats else "int", "ADD": False, "PAIR": pair}
     constants |= {"ROWS": rows, "DOWN": down, "ACROSS": across, "TILE_COLUMNS": width}
     kernel = Kernel(
         "approx_dense.cu",
@@ -140,7 +141,7 @@ def multiply(
         blocks=down * across,
         threads=384,
         shared_bytes=shared_bytes,
-        max_blocks=gpu.multiprocessors,
+        max_blocks=max_blocks,
         wgmma={"product": instruction(width, plan.floats)},
     )
     later = dataclasses.replace(kernel, constants={**kernel.constants, "ADD": plan.parts > 1}, in_place=True)

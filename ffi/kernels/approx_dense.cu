@@ -3,13 +3,13 @@
 // With few terms, making them again in every tile costs more than multiplying them. Here one thread feeds persistent
 // blocks through the copy engine, and two warp groups do nothing but multiply, 64 rows each. A launch fills DOWN by
 // ACROSS tiles of the result (ROWS, COLUMNS). The last operand is the result of the launch before, if any, to which
-// the launch will ADD where they share K.
+// the launch will ADD where they share K. A PAIR of blocks takes two tiles, one above the other (pair.cuh).
 //
 // Tensor cores round their running sum toward zero, by a share of its size. Registers have no room for a second float32
 // sum. So every CARRY stages the leading 8 bits of a float sum move to a bfloat16, and only the exact rest stays.
 #include "approx.cuh"
 #include "approx_launches.cuh"
-#include "hopper.cuh"
+#include "pair.cuh"
 #include "tiles.cuh"
 
 constexpr int TILE_ROWS = 128, SUMS = TILE_COLUMNS / 2, CONSUMERS = 256;
@@ -64,9 +64,7 @@ struct Leading {
 
 DEVICE void consume(Shared& shared, const int* launch, Sum* out, const Batch& batch) {
   const int warp = warp_index();
-  auto release = [&](u32 turn) {
-    if (threadIdx.x % 32 == 0) barrier_arrive(shared.empty + turn % STAGES);
-  };
+  auto release = [&](u32 turn) { pair_arrive(shared.empty + turn % STAGES); };
   u32 turn = 0;
   for (u32 index = blockIdx.x; index < Tile::COUNT * batch.count; index += gridDim.x) {
     Sum sums[SUMS] = {};
@@ -112,26 +110,28 @@ DEVICE void produce(Shared& shared, const uint4* a, const uint4* b, const Batch&
       barrier_wait(shared.empty + turn % STAGES, turn / STAGES % 2 ^ 1);
       barrier_expect(full, sizeof(stage));
       load_bulk(shared_address(stage.a), full, rows, sizeof(stage.a));
-      load_bulk(shared_address(stage.b), full, columns, sizeof(stage.b));
+      const u32 own = pair_rank() * (CHUNKS / PAIR);
+      pair_load_bulk(shared_address(stage.b[own]), full, columns + own * TILE_COLUMNS, sizeof(stage.b) / PAIR);
     }
   }
 }
 
-extern "C" __global__ __launch_bounds__(CONSUMERS + 128, 1) void kernel(
+extern "C" __global__ __cluster_dims__(PAIR, 1, 1) __launch_bounds__(CONSUMERS + 128, 1) void kernel(
     const uint4* a, const uint4* b, const int* launch, const Sum*, Sum* out, const __grid_constant__ Batch batch) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x < STAGES) {
     barrier_init(shared.full + threadIdx.x, 1);
-    barrier_init(shared.empty + threadIdx.x, CONSUMERS / 32);
+    barrier_init(shared.empty + threadIdx.x, PAIR * CONSUMERS / 32);
     fence_async_proxy();
   }
-  __syncthreads();
+  pair_sync();
   if (warp_index() >= CONSUMERS / 32) {
     release_registers<24>();
     if (threadIdx.x == CONSUMERS) produce(shared, a, b, batch);
   } else {
     claim_registers<240>();
     consume(shared, launch, out, batch);
+    if constexpr (PAIR > 1) pair_sync();
   }
 }
