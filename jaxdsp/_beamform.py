@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from . import _beamform_reference as reference
 from . import _checks, ffi
 from ._beamform_regroup import Beamformer, by_sections, section_antennas
-from ._operation import Implementation, Operation, Site
+from ._operation import FASTEST_FIRST, Implementation, Operation, Site
 from ._tiles import product_in_runs
 from .ffi import beamform as int8_kernel
 from .ffi import beamform_float as float_kernel
@@ -208,9 +208,15 @@ def _cuda_pullback(
     ]
 
 
+def _prefer(site: Site, x: jax.Array, w: jax.Array, **params: Any) -> tuple[str, ...]:
+    return ("reference",) if reference.is_one_reduction(x, w, on_cpu=False) else FASTEST_FIRST
+
+
 _sample_power = Operation("sample_power", {"reference": reference.sample_power})
 _beamform = Beamformer(
     "beamform",
     {"reference": _reference, "cuda": _cuda, "cuda_simt": _cuda_simt, "pallas": _pallas},
+    prefer=_prefer,
+    cpu_groups=lambda x, w: not reference.is_one_reduction(x, w, on_cpu=True),
     pullback={"cuda": _cuda_pullback},
 )

@@ -116,6 +116,24 @@ def detected(y: jax.Array, *, detector: str, integrate: int, average: bool) -> j
     return sums / integrate if average else sums
 
 
+def is_one_reduction(x: jax.Array, w: jax.Array, on_cpu: bool) -> bool:
+    """Whether there is one float beam of so many antennas that a plain sum over them beats tiles of products."""
+    fewest = 128 if x.dtype != jnp.int8 else math.inf if on_cpu else 256  # A CPU would widen int8 voltages in memory.
+    return w.shape[0] == 1 and w.dtype != jnp.int8 and x.shape[2] >= fewest
+
+
+def _one_beam(x: jax.Array, w: jax.Array, on_cpu: bool) -> jax.Array:
+    """`(time, pol)`, in one pass over voltages that are never copied."""
+    x = lax.complex(*jnp.unstack(x.astype(jnp.float32), axis=-1)) if x.dtype == jnp.int8 else x
+    dtype = jnp.complex128 if jnp.complex128 in (x.dtype, w.dtype) else jnp.complex64
+    x, w = x.astype(dtype), w.astype(dtype)
+    if not on_cpu:
+        return (x * w[None]).sum(-1)
+    # A CPU's fused sum is slow. Products of unlike pols cost less than a copy that parts the pols.
+    y = jnp.einsum("tpa,qa->tpq", x, w, precision="highest")
+    return jnp.stack([y[:, pol % x.shape[1], pol % len(w)] for pol in range(max(y.shape[1:]))], -1)
+
+
 def beamform(
     site: Site, voltages: jax.Array, weights: jax.Array, *, detector: str, integrate: int, average: bool
 ) -> jax.Array:
@@ -129,7 +147,11 @@ def beamform(
             return jnp.zeros((len(weights), samples, pols), jnp.complex128 if wide else jnp.complex64)
         products = (4,) if detector == "coherency" else ()
         return jnp.zeros((len(weights), len(windows), *products), jnp.float64 if wide else jnp.float32)
-    room = max(_TILE * (1 if site.platform == "cpu" else 8) // (2 * pols * site.items), 1)  # Beams times samples.
+    on_cpu = site.platform == "cpu"
+    if is_one_reduction(voltages, weights, on_cpu):
+        y = _one_beam(voltages, weights[0], on_cpu)
+        return detected(y[None], detector=detector, integrate=integrate, average=average)
+    room = max(_TILE * (1 if on_cpu else 8) // (2 * pols * site.items), 1)  # Beams times samples.
     beams = even_size(len(weights), max(math.isqrt(room), room // max(samples, antennas)))
     span = max(room // max(beams, antennas), 1)  # Samples in a tile.
     count, piece = even_size(len(windows), span // integrate), min(span, integrate)
@@ -139,7 +161,7 @@ def beamform(
 
         def part(first: jax.Array | int, length: int) -> jax.Array:
             x = lax.dynamic_slice_in_dim(lax.dynamic_slice_in_dim(windows, window, count), first, length, 1)
-            return _windows(x, w, detector, site.platform == "cpu")
+            return _windows(x, w, detector, on_cpu)
 
         pieces = math.ceil(integrate / piece) - 1
         total = part(pieces * piece, integrate - pieces * piece)

@@ -46,6 +46,13 @@ def test_a_table_with_no_factors_is_gathered_for_few_columns(columns, launches):
     assert count_launches(text) == launches
 
 
+@pytest.mark.parametrize(("beams", "antennas", "launches"), [(1, 128, 0), (1, 127, 1), (2, 128, 1)])
+def test_one_float_beam_of_many_antennas_is_a_plain_sum(beams, antennas, launches):
+    operands = (jax.ShapeDtypeStruct((8, rows, 2, antennas), np.complex64) for rows in (8192, beams))
+    with pretend_gpu():
+        assert count_launches(lower_for_cuda(jaxdsp.beamform_power, *operands)) == launches
+
+
 def kernels_of(call, capability):
     """The `(source, name, architecture)` of each kernel that `call` launches on such a GPU."""
     kernels = []
