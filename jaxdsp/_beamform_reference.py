@@ -118,8 +118,9 @@ def detected(y: jax.Array, *, detector: str, integrate: int, average: bool) -> j
 
 def is_one_reduction(x: jax.Array, w: jax.Array, on_cpu: bool) -> bool:
     """Whether there is one float beam of so many antennas that a plain sum over them beats tiles of products."""
-    fewest = 128 if x.dtype != jnp.int8 else math.inf if on_cpu else 256  # A CPU would widen int8 voltages in memory.
-    return w.shape[0] == 1 and w.dtype != jnp.int8 and x.shape[2] >= fewest
+    if on_cpu and x.dtype != w.dtype:  # It would widen all the voltages in memory.
+        return False
+    return w.shape[0] == 1 and w.dtype != jnp.int8 and x.shape[2] >= (256 if x.dtype == jnp.int8 else 128)
 
 
 def _one_beam(x: jax.Array, w: jax.Array, on_cpu: bool) -> jax.Array:
