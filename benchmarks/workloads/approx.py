@@ -128,6 +128,9 @@ WORKLOADS = [
     other("trunc-small", SHORT, (256, 784, 256)),  # An MNIST perceptron.
     other("trunc-one-term", jaxdsp.Truncated(8), (4096, 4096, 4096)),
     other("trunc-two-terms", jaxdsp.Truncated(8, 1), (4096, 4096, 4096)),
+    # Tiles that fill some of the GPU, but not all.
+    other("trunc-one-term-mid", jaxdsp.Truncated(8), (1384, 3232, 936)),
+    other("trunc-few-tiles", jaxdsp.Truncated(11), (310, 7533, 1976)),
     other("table-one-term", ONE_TERM, (4096, 4096, 4096)),
     other("table-low-square", LOW_RANK, (4096, 4096, 4096)),
     other("table-low-bert", LOW_RANK, (2048, 768, 3072)),  # BERT base's feed-forward layer.

@@ -151,5 +151,6 @@ WORKLOADS = [
     row("float-int8-weights", 64, 256, channels=16, dtypes=("complex64", "int8")),
     row("float-snapshot", 64, 4096, channels=256, samples=1, integrate=1),
     row("float-one-block", 1024, 64, channels=1, samples=1024, dtypes=FLOATS, cpu_shrink=1),
+    row("float-one-beam", 1024, 1, channels=8, samples=8192, dtypes=FLOATS, implementations=("mma",), cpu_shrink=8),
     shared_weights("float-shared-weights", 4096, 4096),
 ]

@@ -186,6 +186,8 @@ WORKLOADS = [
     xnor("xnor-1024", 1024, 1024, 1024, **SWEEP),
     xnor("xnor-narrow", 65536, 1024, 10, **SWEEP),
     xnor("xnor-long", 256, 1_048_576, 256, **SWEEP),
+    xnor("xnor-long-thin", 8, 65536, 2048, **SWEEP),
+    xnor("xnor-one-sum", 1, 1_048_576, 1, **SWEEP),
     signs("sign-float32", 1024, 4096, 4096, jnp.float32, **SWEEP),
     conv("sign-conv", 64, (56, 56), 256, frozen=False, **SWEEP),
     conv("frozen-conv-64", 128, (32, 32), 64, frozen=True, **SWEEP),
