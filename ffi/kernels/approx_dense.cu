@@ -12,10 +12,11 @@
 #include "pair.cuh"
 #include "tiles.cuh"
 
-constexpr int TILE_ROWS = 128, SUMS = TILE_COLUMNS / 2, CONSUMERS = 256;
+constexpr int TILE_ROWS = 128, SUMS = TILE_COLUMNS / 2, CONSUMERS = 256, BAND = 16;
 constexpr int CARRY = 8;  // A sum of 16,384 positive products is then off by 1.4e-6, and with no carry by 9e-5.
 constexpr int CHUNKS = 8, RUN = PIECES * TERMS / CHUNKS;  // A stage holds CHUNKS times 16 bytes of each line.
-using Tile = BandedTile<DOWN * TILE_ROWS, ACROSS * TILE_COLUMNS, TILE_ROWS, TILE_COLUMNS, 16>;
+using Tile = BandedTile<DOWN * TILE_ROWS, ACROSS * TILE_COLUMNS, TILE_ROWS, TILE_COLUMNS, BAND>;
+static_assert(BAND % PAIR == 0 && DOWN % PAIR == 0, "a pair's tiles must have the same columns");
 
 struct Shared {
   struct alignas(128) Stage {

@@ -16,6 +16,7 @@ constexpr int WRITING_STEPS = !HOLD ? 1 : STEPS < PATCHES ? STEPS : PATCHES;
 constexpr int LIVE_TILES = STAGES + 2;  // The most that can be loading, multiplying or being written.
 constexpr int WARP_SCRATCH = PACKED ? 16 * PATCHES : MISALIGNED ? SCRATCH_WORDS : 4;
 using Tiles = BandedTile<ROWS, COLUMNS, 128, 256, BAND>;
+static_assert(BAND % PAIR == 0 && Tiles::DOWN % PAIR == 0, "a pair's tiles must have the same columns");
 
 // Where a warp's 16 rows of a tile go.
 struct Destination {
