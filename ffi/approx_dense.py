@@ -10,14 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import Gpu, Kernel, ceil_div, launch
-from .approx_grid import ELEMENT_TYPES, braced, in_launches, instruction
+from .approx_grid import BYTES_A_CYCLE, ELEMENT_TYPES, LAUNCH, braced, depth_cycles, in_launches, instruction
 
 MAX_TERM_BYTES = 4  # Of one element. With more, the tensor cores hide the making of terms in approx_wgmma.cu.
 TILE_ROWS = 128
-
-# Costs, in cycles of a multiprocessor.
-_LAUNCH = 3000
-_BYTES_A_CYCLE = 11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,18 +61,22 @@ class Plan:
         waves = ceil_div(items * math.prod(self.block), gpu.multiprocessors)
         tile = self.line_bytes * max(height * width / 4096, (height + width) / 56) + height * width / 8
         lines = sum((1 if self.is_spread_once(i) else self.count) * self.block[i] * self.tile[i] for i in (0, 1))
-        spread = items * lines * line_bytes / (_BYTES_A_CYCLE * gpu.multiprocessors)
-        return self.count * (waves * tile + 2 * _LAUNCH) + spread
+        spread = items * lines * line_bytes / (BYTES_A_CYCLE * gpu.multiprocessors)
+        return self.count * (waves * tile + 2 * LAUNCH) + spread
 
     def cycles_without(self, gpu: Gpu, items: int) -> float:
         """Those of approx_wgmma.cu, which splits sums among blocks where tiles do not fill the GPU."""
         (rows, columns), products = self.size, self.terms if self.floats else ceil_div(self.terms, 2)
-        waves = items * ceil_div(rows, 128) * ceil_div(columns, 128) / (2 * gpu.multiprocessors)
-        tile = self.depth * (22 + 15 * products if self.floats else 19 + 12 * products) + 2 * _LAUNCH
-        multiplying = math.ceil(waves) * tile + 2 * _LAUNCH if waves > 0.5 else waves * tile + 5 * _LAUNCH
+        squares = items * ceil_div(rows, 128) * ceil_div(columns, 128)
+        if splits := gpu.multiprocessors // squares:
+            tile = self.depth * depth_cycles(products, self.floats, row_tiles=1) + LAUNCH
+            multiplying = tile / splits + (5 if splits > 1 else 2) * LAUNCH
+        else:
+            tile = self.depth * depth_cycles(products, self.floats) + 2 * LAUNCH
+            multiplying = ceil_div(squares, 2 * gpu.multiprocessors) * tile + 2 * LAUNCH
         weights = items * self.depth * columns * (self.element_bytes + 2 * products)
         # It expands the weights beforehand, or else more slowly in each tile.
-        expanding = min(weights / (_BYTES_A_CYCLE * gpu.multiprocessors), multiplying * (0.15 if self.floats else 0.3))
+        expanding = min(weights / (BYTES_A_CYCLE * gpu.multiprocessors), multiplying * (0.15 if self.floats else 0.3))
         return multiplying + expanding
 
 

@@ -13,6 +13,15 @@ type Term = tuple[tuple[int, int], tuple[int, int]]  # Each operand's significan
 ELEMENT_TYPES = {1: "u8", 2: "u16", 4: "float"}  # By their bytes.
 _MULTIPROCESSORS = 192  # No GPU has more.
 
+# Costs on Hopper, in cycles of a multiprocessor.
+LAUNCH = 3000
+BYTES_A_CYCLE = 11
+
+
+def depth_cycles(products: int, floats: bool, row_tiles: int = 2, columns: int = 128) -> float:
+    """What each element of K costs a tile of approx_wgmma.cu, of `128 * row_tiles` rows."""
+    return (22 + 15 * products if floats else 19 + 12 * products) * (row_tiles + 0.4) / 2.4 * (columns + 16) / 144
+
 
 def instruction(columns: int, floats: bool) -> str:
     """The `wgmma` shape that multiplies terms."""

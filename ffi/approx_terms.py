@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import Gpu, Kernel, Unsupported, approx_dense, ceil_div, launch, scratch_room
-from .approx_grid import ELEMENT_TYPES, Term, braced, in_launches, instruction, split_depth, sum_splits
+from .approx_grid import ELEMENT_TYPES, Term, braced, in_launches, instruction, sum_splits
 from .approx_tiling import Problem, plan
 
 _NO_SPANS = ({"FIRST_BITS": "{0}", "LAST_BITS": "{0}"},) * 2
@@ -134,8 +134,7 @@ def _multiply(
     if max(problem.rows // 4, taps * problem.channels * groups, features) >= 2**28:
         raise Unsupported("it takes fewer than 2^30 rows, and fewer than 2^28 columns and elements of a row")
     tiling = plan(gpu, items, problem, scratch)
-    blocks = items * tiling.launches * tiling.tiles
-    splits, run = split_depth(ceil_div(problem.steps, tiling.steps), blocks, gpu.multiprocessors, 4)
+    splits, run = tiling.split(gpu, items, scratch)
 
     x = _pad_groups(x, true_channels, problem.channels)
     weights = jnp.pad(weights, [(0, 0), (0, problem.channels - true_channels), (0, 0)])

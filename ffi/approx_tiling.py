@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 
 from . import Gpu, Unsupported, ceil_div
-from .approx_grid import split_bytes
+from .approx_grid import BYTES_A_CYCLE, LAUNCH, depth_cycles, split_bytes, split_depth
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +91,28 @@ class Tiling:
 
     def shared_bytes(self, gpu: Gpu) -> int:
         return self.stages(gpu) * self._stage_bytes + self._other_bytes
+
+    def split(self, gpu: Gpu, items: int, scratch: int) -> tuple[int, int]:
+        """How many blocks share a tile's sum, and the stages of each.
+
+        They make one wave, or a few where those are fuller and the partial sums fit in an item's `scratch` bytes.
+        """
+        p, blocks = self.problem, items * self.launches * self.tiles
+        result_bytes = 4 * p.rows * p.groups * p.columns
+        stage = 16 * self.steps * depth_cycles(p.products, not p.codes, self.row_tiles, self.columns)
+
+        def fits(splits: int, run: int) -> bool:
+            expanded = 0 if self.raw else self.strips * splits * run * self.steps * self.step_bytes
+            return splits * result_bytes + expanded <= scratch
+
+        def cycles(splits: int, run: int) -> float:
+            adding = LAUNCH + 2 * items * splits * result_bytes / (BYTES_A_CYCLE * gpu.multiprocessors)
+            return ceil_div(blocks * splits, gpu.multiprocessors) * (run * stage + LAUNCH) + (splits > 1) * adding
+
+        rooms = (waves * gpu.multiprocessors for waves in range(1, 5 if gpu.wgmma and self.launches == 1 else 2))
+        one, *more = (split_depth(ceil_div(p.steps, self.steps), blocks, room, 4) for room in rooms)
+        better = (cut for cut in more if fits(*cut) and cycles(*cut) < 0.92 * cycles(*one))
+        return min(better, key=lambda cut: cycles(*cut), default=one)
 
 
 def plan(gpu: Gpu, items: int, problem: Problem, scratch: int) -> Tiling:

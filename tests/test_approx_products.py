@@ -72,6 +72,19 @@ def test_matmul_with_more_tiles_than_multiprocessors(name, implementation):
 
 
 @pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize(("m", "n"), [(101, 301), (301, 101)])
+@pytest.mark.parametrize("name", [(8, 4), "medium"], ids=str)
+def test_cuda_sums_split_over_several_waves(name, m, n, rng):
+    multiplier = oracle.multiplier(name)
+    a, b = oracle.operands(multiplier, (7, 4099), (4099, 11))
+    rows, columns = rng.integers(0, 7, m), rng.integers(0, 11, n)
+    with small_gpu(5):  # Three tiles leave two multiprocessors idle.
+        actual = jaxdsp.approx_matmul(a[rows], b[:, columns], multiplier)
+    assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows][:, columns], a, b, multiplier)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", [(8, 4), (16, 12), "low", "medium"], ids=str)
 def test_weights_too_large_to_expand_beforehand(name):
     multiplier, rng = oracle.multiplier(name), np.random.default_rng(0)
