@@ -92,27 +92,35 @@ class Tiling:
     def shared_bytes(self, gpu: Gpu) -> int:
         return self.stages(gpu) * self._stage_bytes + self._other_bytes
 
+    @property
+    def _result_bytes(self) -> int:
+        return 4 * self.problem.rows * self.problem.groups * self.problem.columns
+
+    def waves(self, gpu: Gpu, items: int, splits: int, run: int) -> float:
+        """A launch's time, over that of one whole tile, where `splits` blocks share each sum and take `run` stages."""
+        p = self.problem
+        step = 16 * depth_cycles(p.products, not p.codes, self.row_tiles, self.columns)
+        multiplying = ceil_div(items * self.tiles * splits, gpu.multiprocessors) * (run * self.steps * step + LAUNCH)
+        adding = LAUNCH + 2 * items * splits * self._result_bytes / (BYTES_A_CYCLE * gpu.multiprocessors)
+        return (multiplying + (splits > 1) * adding) / (p.steps * step)
+
     def split(self, gpu: Gpu, items: int, scratch: int) -> tuple[int, int]:
         """How many blocks share a tile's sum, and the stages of each.
 
         They make one wave, or a few where those are fuller and the partial sums fit in an item's `scratch` bytes.
         """
-        p, blocks = self.problem, items * self.launches * self.tiles
-        result_bytes = 4 * p.rows * p.groups * p.columns
-        stage = 16 * self.steps * depth_cycles(p.products, not p.codes, self.row_tiles, self.columns)
 
         def fits(splits: int, run: int) -> bool:
             expanded = 0 if self.raw else self.strips * splits * run * self.steps * self.step_bytes
-            return splits * result_bytes + expanded <= scratch
+            return splits * self._result_bytes + expanded <= scratch
 
-        def cycles(splits: int, run: int) -> float:
-            adding = LAUNCH + 2 * items * splits * result_bytes / (BYTES_A_CYCLE * gpu.multiprocessors)
-            return ceil_div(blocks * splits, gpu.multiprocessors) * (run * stage + LAUNCH) + (splits > 1) * adding
+        def time(cut: tuple[int, int]) -> float:
+            return self.waves(gpu, items, *cut)
 
+        stages, blocks = ceil_div(self.problem.steps, self.steps), items * self.launches * self.tiles
         rooms = (waves * gpu.multiprocessors for waves in range(1, 5 if gpu.wgmma and self.launches == 1 else 2))
-        one, *more = (split_depth(ceil_div(p.steps, self.steps), blocks, room, 4) for room in rooms)
-        better = (cut for cut in more if fits(*cut) and cycles(*cut) < 0.92 * cycles(*one))
-        return min(better, key=lambda cut: cycles(*cut), default=one)
+        one, *more = (split_depth(stages, blocks, room, 4) for room in rooms)
+        return min((cut for cut in more if fits(*cut) and time(cut) < 0.92 * time(one)), key=time, default=one)
 
 
 def plan(gpu: Gpu, items: int, problem: Problem, scratch: int) -> Tiling:
@@ -149,7 +157,7 @@ def plan(gpu: Gpu, items: int, problem: Problem, scratch: int) -> Tiling:
         return [dataclasses.replace(tiling, launches=count) for count in sorted(counts)]
 
     def cost(tiling: Tiling) -> float:
-        waves = tiling.launches * (ceil_div(items * tiling.tiles, gpu.multiprocessors) + 0.1)
+        waves = tiling.launches * (tiling.waves(gpu, items, *tiling.split(gpu, items, scratch)) + 0.1)
         # Making x's terms costs as much as so many columns, and expanding raw weights slows a tile by so much.
         terms, slowdown = (192, 1.3) if problem.codes else (16, 1.05 if tiling.row_tiles == 2 else 1.2)
         return waves * (tiling.row_tiles + 0.4) * (tiling.columns + terms) * (slowdown if tiling.raw else 1)
