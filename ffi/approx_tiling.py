@@ -96,11 +96,19 @@ class Tiling:
     def _result_bytes(self) -> int:
         return 4 * self.problem.rows * self.problem.groups * self.problem.columns
 
+    @property
+    def _slowdown(self) -> float:
+        """From expanding raw weights in each tile."""
+        if not self.raw:
+            return 1
+        return 1.3 if self.problem.codes else 1.05 if self.row_tiles == 2 and not self.problem.skewed else 1.2
+
     def waves(self, gpu: Gpu, items: int, splits: int, run: int) -> float:
         """A launch's time, over that of one whole tile, where `splits` blocks share each sum and take `run` stages."""
         p = self.problem
         step = 16 * depth_cycles(p.products, not p.codes, self.row_tiles, self.columns)
-        multiplying = ceil_div(items * self.tiles * splits, gpu.multiprocessors) * (run * self.steps * step + LAUNCH)
+        block = run * self.steps * step * self._slowdown + LAUNCH
+        multiplying = ceil_div(items * self.tiles * splits, gpu.multiprocessors) * block
         adding = LAUNCH + 2 * items * splits * self._result_bytes / (BYTES_A_CYCLE * gpu.multiprocessors)
         return (multiplying + (splits > 1) * adding) / (p.steps * step)
 
@@ -158,9 +166,8 @@ def plan(gpu: Gpu, items: int, problem: Problem, scratch: int) -> Tiling:
 
     def cost(tiling: Tiling) -> float:
         waves = tiling.launches * (tiling.waves(gpu, items, *tiling.split(gpu, items, scratch)) + 0.1)
-        # Making x's terms costs as much as so many columns, and expanding raw weights slows a tile by so much.
-        terms, slowdown = (192, 1.3) if problem.codes else (16, 1.05 if tiling.row_tiles == 2 else 1.2)
-        return waves * (tiling.row_tiles + 0.4) * (tiling.columns + terms) * (slowdown if tiling.raw else 1)
+        terms = 192 if problem.codes else 16  # Making x's terms costs as much as so many columns.
+        return waves * (tiling.row_tiles + 0.4) * (tiling.columns + terms)
 
     tilings = [tiling for rows in (2, 1) for raw in (False, True) if (tiling := fitting(rows, width, raw))]
     if gpu.wgmma and problem.codes and problem.columns > 128:

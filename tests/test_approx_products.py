@@ -72,6 +72,16 @@ def test_matmul_with_more_tiles_than_multiprocessors(name, implementation):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("k", "n"), [(9, 3), (16, 16), (32, 10), (64, 3), (31, 64), (32, 128), (100, 3)])
+@pytest.mark.parametrize("name", [(8, 0), (8, 4), (16, 12)], ids=str)
+def test_cuda_short_sums_of_many_rows(name, k, n, rng):
+    multiplier, rows = oracle.multiplier(name), rng.integers(0, 101, 65536)
+    a, b = oracle.operands(multiplier, (101, k), (k, n))
+    actual = jaxdsp.approx_matmul(a[rows], b, multiplier)
+    assert_sums(actual, lambda *operands: oracle.matmul(*operands)[rows], a, b, multiplier)
+
+
+@pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize(("m", "n"), [(101, 301), (301, 101)])
 @pytest.mark.parametrize("name", [(8, 4), "medium"], ids=str)

@@ -7,6 +7,9 @@
 #include "hopper.cuh"
 
 constexpr int CONSUMERS = 256, PRODUCERS = 128;
+// A lone stage needs no partial sums, and must have none: ptxas 13.0 can put off adding them to zero until the next
+// row tile's products have overwritten them.
+constexpr bool PARTIAL = !IS_TABLE && RUN > 1;
 
 // Adds a stage's products to `sums`, or with FRESH puts them there. They may still be under way on return.
 template <bool FRESH>
@@ -34,13 +37,14 @@ DEVICE void consume(Shared& shared, const Element* x, const u32* start, Sum* out
     const u32 skew = SKEWED ? u64(Tile(index, start).image(x, batch)) % 16 : 0;
     Sum sums[ROW_TILES][SUMS] = {};
     [[maybe_unused]] Sum partial[SUMS] = {};
+    if constexpr (RUN == 1) pin(sums);
 #pragma unroll 1
     for (u32 stage = 0; stage < RUN; ++stage, ++turn) {
       const u32 slot = turn % STAGES;
       barrier_wait(shared.full + slot, turn / STAGES % 2);
 #pragma unroll
       for (int h = 0; h < ROW_TILES; ++h) {
-        if constexpr (IS_TABLE) {
+        if constexpr (!PARTIAL) {
           multiply<false>(sums[h], shared, slot, own_row(h), skew);
         } else {
           multiply<true>(partial, shared, slot, own_row(h), skew);
@@ -51,7 +55,7 @@ DEVICE void consume(Shared& shared, const Element* x, const u32* start, Sum* out
           pin(sums[h]);
         }
       }
-      if constexpr (IS_TABLE) wgmma_wait<0>(), pin(sums);
+      if constexpr (!PARTIAL) wgmma_wait<0>(), pin(sums);
       barrier_arrive(shared.empty + slot);
     }
     store(out, Tile(index, start), sums, shared);
