@@ -7,8 +7,8 @@
 #include "hopper.cuh"
 
 constexpr int CONSUMERS = 256, PRODUCERS = 128;
-// A lone stage needs no partial sums, and must have none: ptxas 13.0 can put off adding them to zero until the next
-// row tile's products have overwritten them.
+// A lone stage needs no partial sums, and must have none: ptxas 13.0 takes `0 + partial` for the same value in both row
+// tiles, though products have overwritten it in between.
 constexpr bool PARTIAL = !IS_TABLE && RUN > 1;
 
 // Adds a stage's products to `sums`, or with FRESH puts them there. They may still be under way on return.

@@ -85,6 +85,8 @@ DEVICE u64 plain_descriptor(u32 address, u32 along_k, u32 along_rows) {
 // A descriptor this many bytes on. Nothing carries out of its low word, so a 32-bit sum does, at half the cost.
 DEVICE u64 advanced(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
 
+// ptxas may not see that a product with `accumulate = false` gives its registers new values. Then it merges the same
+// arithmetic on them from before and after. Test any kernel that reuses accumulators so, outside a loop, on a GPU.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
